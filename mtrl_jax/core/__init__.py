@@ -1,0 +1,1 @@
+"""The maths of training: advantages, losses and prefix-tree packing."""

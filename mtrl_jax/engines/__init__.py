@@ -1,0 +1,1 @@
+"""The stateful parts of a run. No engine knows of another."""

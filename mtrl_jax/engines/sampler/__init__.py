@@ -1,0 +1,1 @@
+"""Generation with continuous batching over a shared prefix cache."""

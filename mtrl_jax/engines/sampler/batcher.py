@@ -1,0 +1,102 @@
+"""Continuous batching: requests join and leave between steps, from one asyncio loop."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from mtrl_jax.engines.sampler.decoder import Decoder, Request, Sampling
+from mtrl_jax.model.transformer import Weights
+from mtrl_jax.records import Sample
+
+PATIENCE_S = 1.0
+PATIENCE_PER_TURN_S = 0.005
+
+
+class Sampler:
+    """Call `publish` from any thread, and everything else from the loop that runs the episodes."""
+
+    def __init__(self, decoder: Decoder, weights: Weights, version: int = 0) -> None:
+        self.decoder = decoder
+        self._published = (weights, version)
+        self._loaded: tuple[Weights, int] | None = self._published
+        decoder.load(weights, version)
+        self._open: dict[Request, tuple[int, asyncio.Future[Sample]]] = {}
+        self._changed = asyncio.Event()
+        self._worker = ThreadPoolExecutor(1, "mtrl-sampler")
+        self._serving: asyncio.Task[None] | None = None
+        self._steps = self._expected = 0
+        self._patience = PATIENCE_S
+
+    def publish(self, weights: Weights, version: int) -> None:
+        """Use these weights, and an empty cache, from the next step on. Episodes carry on."""
+        self._published = (weights, version)
+        self._patience = PATIENCE_S
+
+    def expect(self, requests: int) -> None:
+        """Hold each step until this many requests are open.
+
+        Batch shapes change rounding, so a run repeats exactly only if batches do not depend on
+        which tool answered first. The waiting has a small budget, which slow tools soon use up.
+        """
+        self._expected = requests
+        self._changed.set()
+
+    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Sample:
+        if not 0 < len(prompt_ids) < len(prompt_ids) + sampling.max_tokens <= self.decoder.capacity:
+            raise ValueError("A request needs a prompt and a reply that fit in the KV cache.")
+        request = Request(prompt_ids, sampling, seed)
+        future = asyncio.get_running_loop().create_future()
+        self._open[request] = self._steps, future
+        self._changed.set()
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+        try:
+            return await future
+        finally:
+            self._open.pop(request, None)
+
+    def close(self) -> None:
+        self._worker.shutdown()
+
+    async def _serve(self) -> None:
+        while await self._gather():
+            requests = sorted(self._open, key=lambda r: (self._open[r][0], r.sort_key, r.seed))
+            self._steps += 1
+            failure = None
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._worker, self._step, requests)
+            except Exception as error:
+                failure = error
+            for request in requests:
+                if (failure or request.done) and request in self._open:
+                    self._finish(request, failure)
+
+    async def _gather(self) -> bool:
+        """Wait for the expected requests while patience lasts. Is there any to serve?"""
+        while 0 < len(self._open) < self._expected and self._patience > 0:
+            self._changed.clear()
+            started = time.monotonic()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._patience):
+                    await self._changed.wait()
+            self._patience -= time.monotonic() - started
+        return bool(self._open)
+
+    def _step(self, requests: list[Request]) -> None:
+        published, loaded, self._loaded = self._published, self._loaded, None
+        if published is not loaded:
+            self.decoder.load(*published)
+        self.decoder.step(requests)
+        self._loaded = published  # not reached after a failure, which may have spoilt the cache
+
+    def _finish(self, request: Request, failure: Exception | None) -> None:
+        _, future = self._open.pop(request)
+        self._patience += PATIENCE_PER_TURN_S
+        if future.done():
+            return
+        if failure:
+            future.set_exception(failure)
+        else:
+            future.set_result(request.sample())

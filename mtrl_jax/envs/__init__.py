@@ -1,0 +1,1 @@
+"""Environments and the chat format. Nothing here knows of JAX."""

@@ -1,0 +1,62 @@
+"""Loading users' code from `file.py:name` or `module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mtrl_jax.errors import UserError, describe, suggest
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a Python file once, under a module name that only its path and content get."""
+    path = path.resolve()
+    if not path.is_file():
+        raise UserError(f"{path}: no such file.")
+    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
+    name = f"mtrl_user_{path.stem}_{digest}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        _make_importable(path.parent)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            del sys.modules[name]
+            raise UserError(f"{path} failed on import: {describe(error)}") from error
+    return sys.modules[name]
+
+
+def import_object(reference: str) -> Any:
+    location, _, name = reference.rpartition(":")
+    if not location or not name:
+        raise UserError(f"'{reference}' should be written as file.py:name or module:name.")
+    if location.endswith(".py"):
+        module = import_file(Path(location).expanduser())
+    else:
+        _make_importable(Path.cwd())
+        try:
+            module = importlib.import_module(location)
+        except Exception as error:
+            raise UserError(f"Cannot import '{location}': {describe(error)}") from error
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise UserError(f"{location} defines no '{name}'. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+def import_function(reference: str) -> Any:
+    function = import_object(reference)
+    if not callable(function):
+        raise UserError(f"'{reference}' is a {type(function).__name__}, not a function.")
+    return function
+
+
+def _make_importable(folder: Path) -> None:
+    # Last on the path, so that a user's `random.py` shadows nothing.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,1 @@
+"""The transformer, its log-probs and its Hugging Face weights."""

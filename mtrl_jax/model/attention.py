@@ -1,0 +1,144 @@
+"""Attention over a prefix tree, in blocks, with an online softmax (Dao et al. 2022).
+
+In depth-first order a key is visible to one contiguous range of queries, so most pairs of a query
+tile and a key block are wholly masked. Those are skipped: time follows what is visible, memory is
+linear, and the compiled shape does not depend on the tree.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mtrl_jax.model.precision import product
+
+MASKED = -1e30
+
+
+class Visibility(NamedTuple):
+    """Query i sees key j when `first[j] <= order[i] < end[j]`."""
+
+    order: Any  # [tiles, tile]; -1 is padding
+    first: Any  # [blocks, block]
+    end: Any  # [blocks, block]; 0 is padding
+    visits: Any  # [tiles, blocks]: the blocks that a tile needs come first
+    visit_count: Any  # [tiles]
+
+
+def plan_visibility(
+    order: np.ndarray, first: np.ndarray, end: np.ndarray, tile: int, block: int
+) -> Visibility:
+    """Group padded queries and keys, and find which blocks each tile can see at all."""
+    order, first, end = order.reshape(-1, tile), first.reshape(-1, block), end.reshape(-1, block)
+    earliest = np.where(order >= 0, order, np.iinfo(np.int32).max).min(1, keepdims=True)
+    needed = (first.min(1) <= order.max(1, keepdims=True)) & (earliest < end.max(1))
+    visits = np.argsort(~needed, axis=1, kind="stable").astype(np.int32)
+    return Visibility(order, first, end, visits, needed.sum(1, dtype=np.int32))
+
+
+def attend_blocks(
+    queries: Array, fetch: Callable[[Array], Array], kv_heads: int, view: Visibility, dtype: str
+) -> tuple[Array, Array]:
+    """Outputs [tokens, heads, size], and the log of each softmax's denominator.
+
+    `fetch(b)` gives block b's keys and values, [2, kv_heads, block, size].
+    """
+
+    def attend_tile(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        tile, order, visits, visit_count = inputs
+
+        def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            output, peak, total = state
+            keys, values = fetch(visits[step])
+            scores = _scores(tile, keys, order, view, visits[step], dtype)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            output = output * decay + product("hqk,hkd->hqd", weights, values, dtype)
+            return output, new_peak, total * decay + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros_like(tile[..., :1])
+        # Starting above MASKED gives masked keys no weight even for a query that has seen none.
+        start = jnp.zeros_like(tile), zeros + MASKED / 2, zeros
+        output, peak, total = jax.lax.fori_loop(0, visit_count, visit, start)
+        total = jnp.where(total == 0, 1.0, total)
+        return output / total, peak + jnp.log(total)
+
+    tiles = _to_tiles(queries, len(view.order), kv_heads)
+    outputs, log_totals = jax.lax.map(
+        attend_tile, (tiles, view.order, view.visits, view.visit_count)
+    )
+    return _from_tiles(outputs, queries.shape), log_totals
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def attend(queries: Array, kv: Array, view: Visibility, dtype: str) -> Array:
+    """Differentiable attention of [tokens, heads, size] on [keys, 2, kv_heads, size]."""
+    return _attend_forward(queries, kv, view, dtype)[0]
+
+
+def _attend_forward(queries: Array, kv: Array, view: Visibility, dtype: str) -> tuple[Array, Any]:
+    blocks = _to_blocks(kv, view)
+    outputs, log_totals = attend_blocks(queries, lambda b: blocks[b], kv.shape[2], view, dtype)
+    return outputs, (queries, kv, view, outputs, log_totals)
+
+
+def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
+    queries, kv, view, outputs, log_totals = saved
+    blocks = _to_blocks(kv, view)
+
+    def tile_gradient(blocks_gradient: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        tile, output, upstream, log_total, order, visits, visit_count = inputs
+        baseline = (upstream * output).sum(-1, keepdims=True)
+
+        def visit(step: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+            block = visits[step]
+            keys, values = blocks[block]
+            weights = jnp.exp(_scores(tile, keys, order, view, block, dtype) - log_total)
+            d_scores = weights * (product("hqd,hkd->hqk", upstream, values, dtype) - baseline)
+            d_keys = product("hqd,hqk->hdk", tile, d_scores, dtype)
+            d_values = product("hqd,hqk->hdk", upstream, weights, dtype)
+            d_tile = product("hqk,hkd->hqd", d_scores, keys, dtype)
+            d_block = gradients[0][block] + jnp.stack([d_keys, d_values])
+            return gradients[0].at[block].set(d_block), gradients[1] + d_tile
+
+        return jax.lax.fori_loop(0, visit_count, visit, (blocks_gradient, jnp.zeros_like(tile)))
+
+    tiled = [_to_tiles(x, len(view.order), kv.shape[2]) for x in (queries, outputs, cotangent)]
+    blocks_gradient, tiles_gradient = jax.lax.scan(
+        tile_gradient,
+        jnp.zeros_like(blocks.swapaxes(-1, -2)),
+        (*tiled, log_totals, view.order, view.visits, view.visit_count),
+    )
+    kv_gradient = jnp.moveaxis(blocks_gradient, -1, 1).reshape(kv.shape)
+    return _from_tiles(tiles_gradient, queries.shape), kv_gradient, None
+
+
+attend.defvjp(_attend_forward, _attend_backward)
+
+
+def _scores(
+    tile: Array, keys: Array, order: Array, view: Visibility, block: Array, dtype: str
+) -> Array:
+    order = jnp.repeat(order, tile.shape[1] // len(order))[:, None]
+    visible = (view.first[block] <= order) & (order < view.end[block])
+    return jnp.where(visible, product("hqd,hkd->hqk", tile, keys, dtype), MASKED)
+
+
+def _to_blocks(kv: Array, view: Visibility) -> Array:
+    return jnp.moveaxis(kv.reshape(*view.first.shape, *kv.shape[1:]), 1, 3)
+
+
+def _to_tiles(queries: Array, tiles: int, kv_heads: int) -> Array:
+    """[tokens, heads, size] -> [tiles, kv_heads, the queries that share that head, size]."""
+    tokens, _, size = queries.shape
+    grouped = queries.reshape(tiles, tokens // tiles, kv_heads, -1, size)
+    return grouped.swapaxes(1, 2).reshape(tiles, kv_heads, -1, size)
+
+
+def _from_tiles(tiled: Array, shape: tuple[int, ...]) -> Array:
+    tiles, kv_heads, _, size = tiled.shape
+    return tiled.reshape(tiles, kv_heads, shape[0] // tiles, -1, size).swapaxes(1, 2).reshape(shape)

@@ -1,0 +1,98 @@
+"""Weights to and from Hugging Face's safetensors layout."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from mtrl_jax.errors import UserError
+from mtrl_jax.model.config import ModelConfig, read_config
+from mtrl_jax.model.transformer import Weights, initial_weights
+
+_ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
+_MLP = {"gate_proj", "up_proj", "down_proj"}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+
+
+def load_config(folder: Path) -> ModelConfig:
+    config = read_json(folder / "config.json")
+    try:
+        return read_config(config)
+    except UserError as error:
+        raise UserError(f"{folder / 'config.json'}: {error}") from error
+
+
+def load_params(folder: Path, config: ModelConfig) -> dict[str, Any]:
+    """The "params" collection. Frozen matrices take `config.dtype`; trained ones are float32."""
+    narrow = config.dtype == "bfloat16" and config.lora_rank > 0
+    shapes = jax.eval_shape(lambda: initial_weights(replace(config, lora_rank=0), jax.random.key(0)))
+    params = {}
+    with ExitStack() as stack:
+        files = dict(_open_tensors(folder, stack))
+        for path, shape in flatten_dict(shapes["params"]).items():
+            stacked = path[0] == "layers"
+            expected = shape.shape[1:] if stacked else shape.shape
+            dtype = jnp.bfloat16 if narrow and len(expected) == 2 else jnp.float32
+            names = [tensor_name(path, layer) for layer in range(config.layers if stacked else 1)]
+            values = np.empty((len(names), *expected), dtype)
+            for layer, name in enumerate(names):
+                if name not in files:
+                    raise UserError(f"The weights in {folder} have no tensor {name}.")
+                tensor = files[name].get_tensor(name)
+                if tensor.shape != expected:
+                    raise UserError(
+                        f"{folder}: {name} has shape {tensor.shape}; config.json implies {expected}."
+                    )
+                values[layer] = tensor
+            if stacked and dtype == jnp.bfloat16:
+                values = values.view(np.uint16)  # see `precision`
+            params[path] = jax.device_put(values.reshape(shape.shape))
+    return unflatten_dict(params)
+
+
+def save_params(folder: Path, params: Weights) -> None:
+    save_file(dict(named_tensors(params)), folder / "model.safetensors", {"format": "pt"})
+
+
+def named_tensors(collection: Weights) -> Iterator[tuple[str, np.ndarray]]:
+    """A collection's arrays under Hugging Face's names, one per layer."""
+    for path, array in flatten_dict(collection).items():
+        for layer, values in enumerate(np.asarray(array) if path[0] == "layers" else [array]):
+            yield tensor_name(path, layer), np.ascontiguousarray(values)
+
+
+def tensor_name(path: tuple[str, ...], layer: int) -> str:
+    if path[0] != "layers":
+        return "lm_head.weight" if path[0] == "lm_head" else f"model.{path[0]}.weight"
+    _, module, leaf = path
+    parent = "self_attn." if module in _ATTENTION else "mlp." if module in _MLP else ""
+    return f"model.layers.{layer}.{parent}{module}.{leaf}"
+
+
+def _open_tensors(folder: Path, stack: ExitStack) -> Iterator[tuple[str, Any]]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        shards = ["model.safetensors"]
+    else:
+        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+    for shard in shards:
+        try:
+            file = stack.enter_context(safe_open(folder / shard, framework="numpy"))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read the weights {folder / shard}: {error}") from error
+        yield from dict.fromkeys(file.keys(), file).items()

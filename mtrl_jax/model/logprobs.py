@@ -1,0 +1,102 @@
+"""From hidden states to log-probs and draws. Sampler and learner share `tempered_logits`."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mtrl_jax.model.config import ModelConfig
+from mtrl_jax.model.precision import linear
+
+IMPOSSIBLE = -1e30
+CHUNK = 64
+DRAW_BLOCK = 256
+
+
+def tempered_logits(
+    config: ModelConfig, head: Array, hidden: Array, temperature: Array | float
+) -> Array:
+    """Float32 logits [rows, vocab], with the embedding's spare rows ruled out."""
+    logits = linear(hidden, head, config.dtype) / temperature
+    if config.token_count < len(head):
+        logits = jnp.where(jnp.arange(len(head)) < config.token_count, logits, IMPOSSIBLE)
+    return logits
+
+
+def target_logprobs(
+    config: ModelConfig,
+    head: Array,
+    hidden: Array,
+    sources: Array,
+    labels: Array,
+    temperature: Array | float,
+    with_entropy: bool = False,
+) -> tuple[Array, Array]:
+    """Each label's log-prob after the token at its source, and the entropy there (or else 0).
+
+    `hidden` is [tokens, width]; the rest are [targets], with a negative source for padding.
+    Logits exist only for distinct sources, a chunk at a time, forward and backward.
+    """
+    chex.assert_equal_shape([sources, labels])
+    real = sources >= 0
+    is_source = jnp.zeros(len(hidden), jnp.int32).at[jnp.maximum(sources, 0)].max(real)
+    rank = jnp.where(real, jnp.cumsum(is_source)[sources] - 1, -1)
+    chunks = -(-len(hidden) // CHUNK)
+    (distinct,) = jnp.nonzero(is_source, size=chunks * CHUNK)
+    nothing = jnp.zeros((2, len(sources)))
+
+    def score(index: Array, rows: Array) -> Array:
+        logits = tempered_logits(config, head, rows, temperature)
+        log_total = jax.nn.logsumexp(logits, axis=-1)
+        row = rank % CHUNK
+        logprobs = logits[row, labels] - log_total[row]
+        entropies = _entropy(logits - log_total[:, None])[row] if with_entropy else nothing[1]
+        return jnp.where(rank // CHUNK == index, jnp.stack([logprobs, entropies]), 0.0)
+
+    @jax.checkpoint
+    def add_chunk(totals: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        needed = chunk[0] * CHUNK <= rank.max()
+        return totals + jax.lax.cond(needed, score, lambda *_: nothing, *chunk), None
+
+    rows = hidden[distinct].reshape(chunks, CHUNK, -1)
+    (logprobs, entropies), _ = jax.lax.scan(add_chunk, nothing, (jnp.arange(chunks), rows))
+    return logprobs, entropies
+
+
+def draw_tokens(
+    logits: Array, greedy: Array, top_p: Array, rows: Array, uniforms: Array
+) -> tuple[Array, Array, Array]:
+    """For each draw, a token from its row of `logits`, that token's log-prob, and the entropy.
+
+    `greedy` and `top_p` are per row; `rows` is [draws] and `uniforms` [draws, 2]. Picking a block
+    of the vocabulary, then a token in it, lets many draws share a row at almost no cost.
+    Log-probs are those before the top-p cut.
+    """
+    logprobs = jax.nn.log_softmax(logits)
+    probs = jax.lax.cond((top_p < 1).any(), _keep_nucleus, lambda p, _: p, jnp.exp(logprobs), top_p)
+    blocks = jnp.pad(probs, ((0, 0), (0, -probs.shape[1] % DRAW_BLOCK)))
+    blocks = blocks.reshape(len(probs), -1, DRAW_BLOCK)
+    block = _pick(blocks.sum(-1)[rows], uniforms[:, 0])
+    drawn = block * DRAW_BLOCK + _pick(blocks[rows, block], uniforms[:, 1])
+    best = jax.lax.cond(
+        greedy.any(), lambda: logits.argmax(-1), lambda: jnp.zeros(len(logits), jnp.int32)
+    )
+    tokens = jnp.where(greedy[rows], best[rows], drawn)
+    return tokens, logprobs[rows, tokens], _entropy(logprobs)[rows]
+
+
+def _entropy(logprobs: Array) -> Array:
+    return -(jnp.exp(logprobs) * logprobs).sum(-1)
+
+
+def _pick(weights: Array, uniforms: Array) -> Array:
+    """Inverse-CDF sampling that never lands on a weight of 0, whatever the rounding."""
+    cumulative = jnp.cumsum(weights, axis=-1)
+    passed = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (weights > 0)
+    return jnp.where(passed.any(-1), passed.argmax(-1), weights.argmax(-1))
+
+
+def _keep_nucleus(probs: Array, top_p: Array) -> Array:
+    ranked = -jnp.sort(-probs, axis=-1)
+    inside = (jnp.cumsum(ranked, axis=-1) - ranked < top_p[:, None]) | (top_p[:, None] >= 1)
+    return jnp.where(probs >= ranked.min(-1, where=inside, initial=1.0, keepdims=True), probs, 0.0)

@@ -1,0 +1,58 @@
+"""Matrix products with bfloat16 inputs and float32 results, forward and backward.
+
+On a CPU, XLA widens a whole bfloat16 array to float32 before slicing or updating any part of it,
+which makes a scan over layers ten times slower. So whatever a loop slices is stored as uint16 bits.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def to_storage(values: Array, dtype: str) -> Array:
+    """`values` rounded to `dtype`, in a form that loops can slice cheaply."""
+    values = from_storage(values, dtype)
+    return jax.lax.bitcast_convert_type(values, jnp.uint16) if dtype == "bfloat16" else values
+
+
+def from_storage(stored: Array, dtype: str) -> Array:
+    if stored.dtype == jnp.uint16:
+        stored = jax.lax.bitcast_convert_type(stored, jnp.bfloat16)
+    return stored.astype(dtype)
+
+
+def product(spec: str, left: Array, right: Array, dtype: str) -> Array:
+    """An einsum of inputs rounded to `dtype`, accumulated and returned in float32."""
+    return jnp.einsum(
+        spec,
+        from_storage(left, dtype),
+        from_storage(right, dtype),
+        preferred_element_type=jnp.float32,
+        # Otherwise GPUs and TPUs round float32 inputs too.
+        precision="highest" if dtype == "float32" else None,
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def linear(inputs: Array, weight: Array, dtype: str) -> Array:
+    """[tokens, in] x [out, in] -> [tokens, out]. Plain autodiff would go back in float32."""
+    return product("ti,oi->to", inputs, weight, dtype)
+
+
+def _linear_forward(inputs: Array, weight: Array, dtype: str) -> tuple[Array, tuple[Array, Array]]:
+    return linear(inputs, weight, dtype), (to_storage(inputs, dtype), weight)
+
+
+def _linear_backward(dtype: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Any]:
+    inputs, weight = saved
+    inputs_gradient = product("to,oi->ti", cotangent, weight, dtype)
+    if weight.dtype == jnp.uint16:
+        return inputs_gradient, np.zeros(weight.shape, jax.dtypes.float0)
+    return inputs_gradient, product("to,ti->oi", cotangent, inputs, dtype).astype(weight.dtype)
+
+
+linear.defvjp(_linear_forward, _linear_backward)

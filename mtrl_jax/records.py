@@ -1,0 +1,147 @@
+"""The small records that every layer passes around."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+"""A chat message in OpenAI's format."""
+
+ToolSchema = dict[str, Any]
+"""A tool's description in OpenAI's format: `{"type": "function", "function": {...}}`."""
+
+Ending = Literal["finished", "turn_cap", "context_full", "failed", "timed_out"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem. The policy sees `prompt` alone.
+
+    `labels` are the fields of the right answer, and `data` is anything else that tools or the
+    reward need. Tasks with the same `id` fall in the same split; it defaults to the prompt's hash.
+    """
+
+    prompt: str
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    data: Mapping[str, Any] = field(default_factory=dict)
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One turn at token level, exactly as the sampler saw and wrote it."""
+
+    prompt_ids: Sequence[int]
+    ids: Sequence[int]
+    logprobs: Sequence[float]
+    version: int = 0
+    """The oldest version of the weights that sampled any of `ids`."""
+    entropy: float = 0.0
+    """Summed over `ids`."""
+    cached_tokens: int = 0
+    """How many of `prompt_ids` were not computed for this turn."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call to the policy. A scripted or remote policy leaves no `sample`."""
+
+    messages: Sequence[Message]
+    reply: Message
+    truncated: bool = False
+    sample: Sample | None = None
+    started: float = 0.0
+    ended: float = 0.0
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """What a scripted policy yields to use a tool."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """One tool call and what came of it. `arguments` is empty when they did not parse."""
+
+    turn: int
+    name: str
+    arguments: Mapping[str, Any]
+    output: str
+    is_error: bool = False
+    started: float = 0.0
+    ended: float = 0.0
+
+
+@dataclass(frozen=True)
+class Reward:
+    """What training maximises: one number, or one per turn. `components` are only logged."""
+
+    value: float | Sequence[float]
+    components: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def total(self) -> float:
+        return float(sum(self.value) if isinstance(self.value, Sequence) else self.value)
+
+    def per_turn(self, turns: int) -> list[float]:
+        if isinstance(self.value, Sequence):
+            return list(self.value)
+        return [0.0] * (turns - 1) + [self.value]
+
+
+@dataclass(frozen=True)
+class Score:
+    """The independent verdict on an episode. Training never sees it."""
+
+    success: bool
+    completed: bool = True
+    """Whether the policy gave an answer at all, right or wrong."""
+    fields: Mapping[str, bool] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """All that training may know of an episode: its tokens, and a reward for each turn."""
+
+    samples: Sequence[Sample]
+    rewards: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task. Without a `reward` it is left out of training, not given 0."""
+
+    task: Task
+    turns: Sequence[Turn] = ()
+    tool_results: Sequence[ToolResult] = ()
+    ending: Ending = "finished"
+    reward: Reward | None = None
+    score: Score | None = None
+    error: str = ""
+    world: Any = field(default=None, compare=False, repr=False)
+    """The episode's live `World`, while its reward and score are computed."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation as of the last turn."""
+        return [*self.turns[-1].messages, self.turns[-1].reply] if self.turns else []
+
+    @property
+    def final_text(self) -> str:
+        return (self.turns[-1].reply.get("content") or "") if self.turns else ""
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [turn.sample for turn in self.turns if turn.sample]
+
+    def trajectory(self) -> Trajectory:
+        if self.reward is None:
+            return Trajectory((), ())
+        return Trajectory(self.samples, self.reward.per_turn(len(self.turns)))
+
+
+Group = Sequence[Episode]
+"""The attempts at one task that are compared with each other."""

@@ -1,0 +1,1 @@
+"""Playing episodes: the recorder, the built-in agent and the scheduler."""
