@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,7 +50,9 @@ def import_object(reference: str) -> Any:
     return getattr(module, name)
 
 
-def import_function(reference: str) -> Any:
+def import_function(reference: str | Callable[..., Any]) -> Callable[..., Any]:
+    if callable(reference):
+        return reference
     function = import_object(reference)
     if not callable(function):
         raise UserError(f"'{reference}' is a {type(function).__name__}, not a function.")

@@ -25,6 +25,18 @@ class Task:
     labels: Mapping[str, Any] = field(default_factory=dict)
     data: Mapping[str, Any] = field(default_factory=dict)
     id: str = ""
+    env: str = ""
+    """The name of the task's environment. A job fills it in."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw one turn. Temperature 0 is greedy."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    stop: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -145,3 +157,12 @@ class Episode:
 
 Group = Sequence[Episode]
 """The attempts at one task that are compared with each other."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A reason to distrust an environment or a run: the evidence, and the first thing to change."""
+
+    level: Literal["error", "warning", "info"]
+    code: str
+    message: str

@@ -85,9 +85,7 @@ NEED_GROUPS = ESTIMATORS.keys() - {"reinforce_pp", "monte_carlo"}
 
 
 def find_estimator(method: str | Estimator) -> Estimator:
-    if callable(method):
-        return method
-    if ":" in method:
+    if callable(method) or ":" in method:
         return import_function(method)
     if method not in ESTIMATORS:
         raise UserError(f"Unknown advantage_method '{method}'. {suggest(method, ESTIMATORS)}")

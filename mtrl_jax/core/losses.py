@@ -53,9 +53,7 @@ LOSSES: dict[str, Loss] = {"importance_sampling": importance_sampling, "ppo": pp
 
 
 def find_loss(loss_fn: str | Loss) -> Loss:
-    if callable(loss_fn):
-        return loss_fn
-    if ":" in loss_fn:
+    if callable(loss_fn) or ":" in loss_fn:
         return import_function(loss_fn)
     if loss_fn not in LOSSES:
         raise UserError(f"Unknown loss_fn '{loss_fn}'. {suggest(loss_fn, LOSSES)}")

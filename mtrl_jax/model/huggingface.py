@@ -1,6 +1,5 @@
 """Weights to and from Hugging Face's safetensors layout."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from mtrl_jax.errors import UserError
+from mtrl_jax.files import read_json_object
 from mtrl_jax.model.config import ModelConfig, read_config
 from mtrl_jax.model.transformer import Weights, initial_weights
 
@@ -22,15 +22,8 @@ _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
 _MLP = {"gate_proj", "up_proj", "down_proj"}
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
-
-
 def load_config(folder: Path) -> ModelConfig:
-    config = read_json(folder / "config.json")
+    config = read_json_object(folder / "config.json")
     try:
         return read_config(config)
     except UserError as error:
@@ -89,7 +82,7 @@ def _open_tensors(folder: Path, stack: ExitStack) -> Iterator[tuple[str, Any]]:
     if (folder / "model.safetensors").exists() or not index.exists():
         shards = ["model.safetensors"]
     else:
-        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+        shards = sorted(set(read_json_object(index).get("weight_map", {}).values()))
     for shard in shards:
         try:
             file = stack.enter_context(safe_open(folder / shard, framework="numpy"))

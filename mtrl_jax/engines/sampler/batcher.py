@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from mtrl_jax.engines.sampler.decoder import Decoder, Request, Sampling
+from mtrl_jax.engines.sampler.decoder import Decoder, Request, Watcher
 from mtrl_jax.model.transformer import Weights
-from mtrl_jax.records import Sample
+from mtrl_jax.records import Sample, Sampling
 
 PATIENCE_S = 1.0
 PATIENCE_PER_TURN_S = 0.005
@@ -43,10 +43,10 @@ class Sampler:
         self._expected = requests
         self._changed.set()
 
-    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Sample:
+    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None) -> Sample:
         if not 0 < len(prompt_ids) < len(prompt_ids) + sampling.max_tokens <= self.decoder.capacity:
             raise ValueError("A request needs a prompt and a reply that fit in the KV cache.")
-        request = Request(prompt_ids, sampling, seed)
+        request = Request(prompt_ids, sampling, seed, watch)
         future = asyncio.get_running_loop().create_future()
         self._open[request] = self._steps, future
         self._changed.set()

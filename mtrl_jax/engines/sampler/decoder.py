@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from mtrl_jax.model.attention import plan_visibility
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.rows import pad
 from mtrl_jax.model.transformer import Weights, output_embedding
-from mtrl_jax.records import Sample
+from mtrl_jax.records import Sample, Sampling
 
 STEP_SIZES = (8, 32, 64, 256)
 """The numbers of tokens that a step is padded to."""
@@ -29,17 +28,15 @@ _extend_pool = jax.jit(decoding.extend_pool, static_argnums=0, donate_argnames="
 _draw = jax.jit(decoding.draw, static_argnums=0)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float = 1.0
-    top_p: float = 1.0
+Watcher = Callable[[Sequence[int]], bool]
+"""Sees the reply's ids after each token, on the sampler's thread. True ends the reply."""
 
 
 class Request:
     """A turn being generated."""
 
-    def __init__(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> None:
+    def __init__(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None) -> None:
+        self.watch = watch
         self.sampling, self.seed, self.random = sampling, seed, random.Random(seed)
         self.prompt_length = len(prompt_ids)
         self.tokens = list(prompt_ids)
@@ -156,6 +153,8 @@ class Decoder:
             request.entropy += entropy
             at_cap = len(request.logprobs) == request.sampling.max_tokens
             request.done = at_cap or token in self.stop_ids
+            if request.watch and request.watch(request.tokens[request.prompt_length :]):
+                request.done = True
 
     def _compile(self) -> None:
         """Meet every shape now, so that no rollout's timeout pays for compiling."""

@@ -1,0 +1,1 @@
+"""Messages to token ids and back, in each model family's own format."""

@@ -1,0 +1,51 @@
+"""Labelled answers: how they are asked for, read, scored and rewarded."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mtrl_jax.envs.values import canonical, to_json
+from mtrl_jax.records import Episode, Reward, Score
+
+OPEN, CLOSE = "<final_output>", "</final_output>"
+NO_ANSWER_REWARD = -0.1
+
+
+def answer_request(fields: Iterable[str]) -> str:
+    example = ", ".join(f"{json.dumps(field, ensure_ascii=False)}: ..." for field in fields)
+    return f"Finish with one JSON object that has exactly these fields:\n{OPEN}{{{example}}}{CLOSE}"
+
+
+def format_answer(fields: Mapping[str, Any]) -> str:
+    return OPEN + json.dumps(to_json(fields), ensure_ascii=False) + CLOSE
+
+
+def parse_answer(text: str) -> dict[str, Any] | None:
+    """The JSON object in the last <final_output> tags, or None."""
+    head, closed, _ = text.rpartition(CLOSE)
+    _, opened, body = head.rpartition(OPEN)
+    body = body.strip().removeprefix("```json").strip("`")
+    try:
+        answer = json.loads(body) if opened and closed else None
+        canonical(answer)  # refuses what is nested too deep to compare
+    except (ValueError, RecursionError):
+        return None
+    return answer if isinstance(answer, dict) else None
+
+
+def exact_score(episode: Episode) -> Score:
+    """Success when every labelled field matches by value, after trimming and case folding."""
+    answer = parse_answer(episode.final_text)
+    fields = {
+        name: answer is not None and name in answer and canonical(answer[name]) == canonical(label)
+        for name, label in episode.task.labels.items()
+    }
+    return Score(bool(fields) and all(fields.values()), answer is not None, fields)
+
+
+def field_reward(episode: Episode) -> Reward:
+    """The share of labelled fields that match, or -0.1 when no answer parses."""
+    score = exact_score(episode)
+    share = sum(score.fields.values()) / len(score.fields)
+    components = {"answered": float(score.completed), "fields": share}
+    return Reward(share if score.completed else NO_ANSWER_REWARD, components)

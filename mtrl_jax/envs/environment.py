@@ -1,0 +1,125 @@
+"""What a user describes: tasks, tools, a reward and an independent score."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+from mtrl_jax.envs.answers import answer_request, exact_score, field_reward
+from mtrl_jax.envs.tools import Tool, as_tool
+from mtrl_jax.errors import UserError, suggest
+from mtrl_jax.records import Episode, Finding, Message, Task, ToolCall
+from mtrl_jax.seeds import derive_seed
+
+SPLITS = ("train", "val", "test")
+
+Script = Callable[[Task, random.Random], Generator[ToolCall | str, Any, Any]]
+"""A scripted policy: yields tool calls, receives their results, and returns the answer."""
+
+
+class World:
+    """One episode's state. Subclass it when tools change something, or someone answers back.
+
+    A new one is made for each episode, and closed however the episode ends. `rng` is seeded by the
+    task, so that all attempts at a task meet the same world.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.rng = random.Random(derive_seed("world", task.id))
+
+    def tools(self) -> Sequence[Tool | Callable[..., Any]]:
+        return ()
+
+    def respond(self, text: str) -> Any:
+        """The user's next message after a reply with no tool call, or None to end the episode."""
+        return None
+
+    def close(self) -> Any:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Environment:
+    """`tasks` is a list to be split, or a mapping of "train", "val" and "test" to lists.
+
+    `reward(episode)` gives a number, one number per turn, a `Reward`, or None for no verdict.
+    `score(episode)` gives a bool or a `Score`. For tasks with labels, both have defaults.
+    `policies` are scripted; the first demonstrates for the warm start.
+    """
+
+    tasks: Sequence[Task | str] | Mapping[str, Sequence[Task | str]]
+    tools: Sequence[Tool | Callable[..., Any]] = ()
+    _: KW_ONLY
+    instructions: str = ""
+    reward: Callable[[Episode], Any] | None = None
+    score: Callable[[Episode], Any] | None = None
+    world: Callable[[Task], World] = World
+    policies: Mapping[str, Script] = field(default_factory=dict)
+    findings: Sequence[Finding] = ()
+    """What was noticed while loading."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tasks, Mapping):
+            for name in self.tasks.keys() - set(SPLITS):
+                raise UserError(f"Unknown split '{name}'. {suggest(name, SPLITS)}")
+            tasks: Any = {name: _as_tasks(self.tasks.get(name, ())) for name in SPLITS}
+        else:
+            tasks = _as_tasks(self.tasks)
+        object.__setattr__(self, "tasks", tasks)
+        object.__setattr__(self, "tools", list(self.toolbox(World(Task(""))).values()))
+        if not self.all_tasks:
+            raise UserError("An environment needs at least one task.")
+        if all(task.labels for task in self.all_tasks):
+            object.__setattr__(self, "reward", self.reward or field_reward)
+            object.__setattr__(self, "score", self.score or exact_score)
+
+    @property
+    def all_tasks(self) -> list[Task]:
+        parts: Any = self.tasks.values() if isinstance(self.tasks, Mapping) else [self.tasks]
+        return [task for part in parts for task in part]
+
+    def opening(self, task: Task) -> list[Message]:
+        """The messages that an episode starts with."""
+        request = answer_request(task.labels) if task.labels else ""
+        system = "\n\n".join(part for part in (self.instructions.strip(), request) if part)
+        user = {"role": "user", "content": task.prompt}
+        return [{"role": "system", "content": system}, user] if system else [user]
+
+    def toolbox(self, world: World) -> dict[str, Tool]:
+        tools = [as_tool(tool) for tool in (*self.tools, *world.tools())]
+        for name, count in Counter(tool.name for tool in tools).items():
+            if count > 1:
+                raise UserError(f"Two tools are named '{name}'. Rename one.")
+        return {tool.name: tool for tool in tools}
+
+    def split(
+        self, seed: int = 0, val_fraction: float = 0.15, test_fraction: float = 0.15
+    ) -> dict[str, list[Task]]:
+        """Train, val and test tasks. The order of the tasks does not matter; equal ids stay together."""
+        if isinstance(self.tasks, Mapping):
+            return {name: _as_tasks(tasks) for name, tasks in self.tasks.items()}
+        if val_fraction + test_fraction > 1:
+            raise UserError("val_fraction and test_fraction add up to more than 1.")
+        tasks = sorted(self.all_tasks, key=lambda task: derive_seed("split", seed, task.id))
+        ids = list(dict.fromkeys(task.id for task in tasks))
+        test_end = round(len(ids) * test_fraction)
+        val_end = test_end + round(len(ids) * val_fraction)
+        sides = dict.fromkeys(ids[:val_end], "val") | dict.fromkeys(ids[:test_end], "test")
+        return {name: [t for t in tasks if sides.get(t.id, "train") == name] for name in SPLITS}
+
+
+def _as_tasks(tasks: Iterable[Any]) -> list[Task]:
+    if isinstance(tasks, str) or not isinstance(tasks, Iterable):
+        raise UserError(f"tasks should be a list, not a {type(tasks).__name__}.")
+    checked = []
+    for index, task in enumerate(tasks):
+        task = Task(task) if isinstance(task, str) else task
+        if not isinstance(task, Task) or not isinstance(task.prompt, str):
+            raise UserError(f"Task {index} should be a string, or a Task whose prompt is one.")
+        if not isinstance(task.labels, Mapping):
+            raise UserError(f"Task {index}: labels should be a mapping, such as {{'answer': 4}}.")
+        named = task.id != ""
+        checked.append(replace(task, id=str(task.id) if named else f"{derive_seed(task.prompt):x}"))
+    return checked

@@ -1,0 +1,127 @@
+"""The environments of one job, by name and weight, with their tasks split and put in order."""
+
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import count, zip_longest
+from pathlib import Path
+from typing import Any
+
+from mtrl_jax.envs.builtin import BUILT_IN
+from mtrl_jax.envs.environment import SPLITS, Environment
+from mtrl_jax.envs.sop import load_sop
+from mtrl_jax.envs.tables import read_table
+from mtrl_jax.errors import UserError, describe, suggest
+from mtrl_jax.imports import import_function, import_object
+from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
+from mtrl_jax.records import Task
+from mtrl_jax.seeds import derive_seed
+
+
+class Mixture:
+    """Most jobs have a mixture of one."""
+
+    def __init__(self, weights: Mapping[Any, Any], recipe: Recipe) -> None:
+        self.parts: dict[str, Environment] = {}
+        self.weights: dict[str, float] = {}
+        self._splits: dict[str, dict[str, list[Task]]] = {}
+        for source, weight in weights.items():
+            if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
+                raise UserError(f"env: the weight of {source} should be a number above 0.")
+            name = _name(source)
+            name += f"_{len(self.parts) + 1}" if name in self.parts else ""
+            self.parts[name], self.weights[name] = _with_judges(_load(source, recipe), recipe), weight
+            splits = self.parts[name].split(
+                recipe.split_seed, recipe.val_fraction, recipe.test_fraction
+            )
+            self._splits[name] = {s: [replace(t, env=name) for t in splits[s]] for s in SPLITS}
+
+    @classmethod
+    def of_env(cls, recipe: Recipe) -> "Mixture":
+        if not recipe.env:
+            raise UserError("Set env to a built-in name, an SOP folder or file.py:name.")
+        if isinstance(recipe.env, list):
+            raise UserError("To mix environments, give weights: env={refund: 2, moderation: 1}.")
+        return cls(recipe.env if isinstance(recipe.env, Mapping) else {recipe.env: 1}, recipe)
+
+    @classmethod
+    def of_prompts(cls, recipe: Recipe) -> "Mixture":
+        """What rollouts run on: the dataset when there is one, else the environments."""
+        if not recipe.dataset:
+            return cls.of_env(recipe)
+        return cls({Environment(read_prompts(Path(recipe.dataset))): 1}, recipe)
+
+    def tasks(self, split: str) -> list[Task]:
+        """The parts take turns, so that the first few tasks stand for them all."""
+        if split == "all":
+            return [task for name in SPLITS for task in self.tasks(name)]
+        turns = zip_longest(*(splits[split] for splits in self._splits.values()))
+        return [task for turn in turns for task in turn if task]
+
+    def draws(self, *purpose: int | str) -> Iterator[Task]:
+        """Training tasks without end: each part in shuffled epochs, and the parts by weight."""
+        streams = {name: self._epochs(name, purpose) for name in self.parts}
+        drawn = dict.fromkeys(streams, 0)
+        while True:
+            name = min(drawn, key=lambda name: (drawn[name] + 0.5) / self.weights[name])
+            drawn[name] += 1
+            yield next(streams[name])
+
+    def _epochs(self, name: str, purpose: tuple[int | str, ...]) -> Iterator[Task]:
+        if not (tasks := self._splits[name]["train"]):
+            raise UserError(f"{name} has no training task. Lower val_fraction or test_fraction.")
+        for epoch in count():
+            yield from random.Random(derive_seed(*purpose, epoch)).sample(tasks, len(tasks))
+
+
+def load_environment(source: str | Path, /, **keys: Any) -> Environment:
+    """A built-in name, an SOP folder, `file.py:name` or `module:name`. `keys` are a recipe's."""
+    (environment,) = Mixture.of_env(Recipe().updated(env=source, **keys)).parts.values()
+    return environment
+
+
+def read_prompts(path: Path) -> list[Task]:
+    """The `prompt` column, or else the first. A row's columns are its task's `data`."""
+    table = read_table(path, ["prompt"])
+    first = next(iter(table.values()))
+    column = "prompt" if any("prompt" in row for row in table.values()) else next(iter(first))
+    for number in (number for number, row in table.items() if not row.get(column, "").strip()):
+        raise UserError(f"{path}, row {number}: '{column}' is empty. Fill it in or delete the row.")
+    return [Task(row[column], data=row) for row in table.values()]
+
+
+def _load(source: Any, recipe: Recipe) -> Environment:
+    if source == PYTHON_OBJECT:
+        raise UserError("This run's env was passed from Python. Pass it again.")
+    found = source
+    if isinstance(source, str):
+        folder = Path(source).expanduser()
+        if source in BUILT_IN:
+            return BUILT_IN[source](recipe.split_seed)
+        if folder.is_dir():
+            return load_sop(folder, recipe.replay_file, recipe.warm_start_tool_order)
+        if ":" not in source:
+            raise UserError(
+                f"env '{source}' is not a built-in name, a folder, file.py:name or module:name. "
+                + suggest(source, BUILT_IN)
+            )
+        found = import_object(source)
+    try:
+        found = found() if callable(found) else found
+    except Exception as error:
+        raise UserError(f"env {source} failed: {describe(error)}") from error
+    if not isinstance(found, Environment):
+        raise UserError(f"env {source} is a {type(found).__name__}, not an Environment.")
+    return found
+
+
+def _with_judges(environment: Environment, recipe: Recipe) -> Environment:
+    named = {"reward": recipe.reward, "score": recipe.scorer}
+    given = {key: import_function(code) for key, code in named.items() if code}
+    return replace(environment, **given) if given else environment
+
+
+def _name(source: Any) -> str:
+    if not isinstance(source, str):
+        return "env"
+    return source.rpartition(":")[2] if ":" in source else Path(source).name

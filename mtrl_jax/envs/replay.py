@@ -1,0 +1,105 @@
+"""Read-only tools that answer from stored data: a task table, or a recording of live tools."""
+
+import json
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mtrl_jax.envs.calling import call
+from mtrl_jax.envs.tools import Tool, as_tool, is_outage
+from mtrl_jax.envs.values import canonical, parse_cell, to_json
+from mtrl_jax.errors import UserError
+from mtrl_jax.files import read_json_lines, read_json_object
+
+RECORDING_VERSION = 1
+Row = Mapping[str, str]
+_recording_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """One entry of `replay.json`: the columns to match, and the columns to return."""
+
+    key: Sequence[str]
+    returns: Sequence[str]
+
+    def key_of(self, values: Mapping[str, Any]) -> Hashable:
+        """None when any part is blank: a blank key matches nothing."""
+        parts = tuple(canonical(values.get(column), fold_case=False) for column in self.key)
+        return None if None in parts else parts
+
+
+def read_lookups(path: Path) -> dict[str, Lookup]:
+    entries = read_json_object(path).get("tools")
+    shape = '{"tools": {NAME: {"key": [columns], "returns": [columns]}}}'
+    if not isinstance(entries, dict):
+        raise UserError(f"{path} should hold {shape}.")
+    for name, entry in entries.items():
+        for part in ("key", "returns"):
+            columns = entry.get(part) if isinstance(entry, dict) else None
+            if not isinstance(columns, list) or not all(isinstance(c, str) for c in columns):
+                raise UserError(f"{path}: '{name}' has no list of columns under '{part}'.")
+    return {name: Lookup(entry["key"], entry["returns"]) for name, entry in entries.items()}
+
+
+class TableReplay:
+    def __init__(self, lookups: Mapping[str, Lookup], rows: Sequence[Row]) -> None:
+        self.lookups = lookups
+        self._index: dict[str, dict[Hashable, Row]] = defaultdict(dict)
+        for name, lookup in lookups.items():
+            for row in rows:
+                self._index[name].setdefault(lookup.key_of(row), row)
+
+    def answer(self, own_row: Row, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        lookup = self.lookups[name]
+        if (key := lookup.key_of(arguments)) is None:
+            raise ValueError(f"{name} needs a value for: {', '.join(lookup.key)}.")
+        # Where keys repeat, the episode's own task is the one that was meant.
+        row = own_row if lookup.key_of(own_row) == key else self._index[name].get(key)
+        if row is None:
+            raise ValueError("No record matches these arguments.")
+        return {column: parse_cell(row[column]) for column in lookup.returns}
+
+
+def record_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -> list[Tool]:
+    """The same live tools, adding each call and its outcome to a JSON Lines file."""
+
+    def write(tool: Tool, arguments: dict[str, Any], outcome: dict[str, Any]) -> None:
+        entry = {"format_version": RECORDING_VERSION, "tool": tool.name, "arguments": arguments}
+        with _recording_lock, Path(path).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(to_json(entry | outcome)) + "\n")
+
+    async def run(tool: Tool, arguments: dict[str, Any]) -> Any:
+        try:
+            output = await call(tool.run, arguments)
+        except Exception as error:
+            if not is_outage(error):
+                write(tool, arguments, {"error": str(error)})
+            raise
+        write(tool, arguments, {"output": output})
+        return output
+
+    return [replace(tool, run=partial(run, tool)) for tool in map(as_tool, tools)]
+
+
+def replay_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -> list[Tool]:
+    """Tools with the same schemas that answer from `record_tools`' file, and never run live."""
+    recorded: dict[Hashable, dict[str, Any]] = {}
+    for line, entry in read_json_lines(Path(path)):
+        if not isinstance(entry, dict) or not entry.keys() >= {"tool", "arguments"}:
+            raise UserError(f"{path}, line {line}: not a recorded tool call.")
+        if entry.get("format_version") != RECORDING_VERSION:
+            raise UserError(f"{path}, line {line}: this format_version needs a newer mtrl_jax.")
+        recorded.setdefault(canonical([entry["tool"], entry["arguments"]], False), entry)
+
+    def run(name: str, arguments: dict[str, Any]) -> Any:
+        entry = recorded.get(canonical([name, arguments], False))
+        if entry is None or "error" in entry:
+            raise ValueError(entry["error"] if entry else "No record matches these arguments.")
+        return entry.get("output")
+
+    return [replace(tool, run=partial(run, tool.name)) for tool in map(as_tool, tools)]

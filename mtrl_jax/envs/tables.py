@@ -1,0 +1,170 @@
+"""Tables of tasks or prompts: CSV as spreadsheets save it, JSON, JSON Lines and Parquet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mtrl_jax.errors import UserError
+from mtrl_jax.files import MAX_FILE_BYTES, MEGABYTE, read_bytes, read_json, read_json_lines, read_text
+
+MAX_ROWS = 1_000_000
+MAX_CELL_CHARACTERS = 4 * MEGABYTE
+_PREVIEW_ROWS = 50
+
+Table = dict[int, dict[str, str]]
+"""Rows by the line on which each starts (by position in JSON and Parquet). Cells are text."""
+
+
+def column_key(name: str) -> str:
+    """What two spellings of one column have in common: `Order ID` is `order_id`."""
+    return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
+
+
+def read_table(path: Path, known: Collection[str] = ()) -> Table:
+    """A header that differs from one of `known` in case or spacing takes that name."""
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv", ".txt"):
+        rows = _csv_rows(path, known)
+    elif suffix in (".parquet", ".json", ".jsonl", ".ndjson"):
+        rows = _object_rows(path, known)
+    else:
+        raise UserError(f"{path}: use a .csv, .tsv, .json, .jsonl or .parquet file.")
+    table = dict(islice(rows, MAX_ROWS + 1))
+    if len(table) > MAX_ROWS:
+        raise UserError(f"{path} has more than the limit of {MAX_ROWS:,} rows.")
+    if not table:
+        raise UserError(f"{path} has no rows.")
+    return table
+
+
+def read_header(path: Path, known: Collection[str]) -> list[str]:
+    """A CSV file's column names, even when its rows are malformed."""
+    return [name for name in _open_csv(path, known)[0] if name]
+
+
+def _csv_rows(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    header, records = _open_csv(path, known)
+    named = max(index for index, name in enumerate(header, 1) if name)
+    for line, cells in records:
+        if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
+                "Complete the row, or quote any cell that holds the separator."
+            )
+        if [column_key(cell) for cell in cells] == [column_key(name) for name in header]:
+            continue  # two files joined together
+        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _open_csv(
+    path: Path, known: Collection[str]
+) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    text = read_text(path)
+    separators = ",;\t|"
+    if declared := re.match(r"sep=(.)\n", text):
+        separators, text = declared[1], text[declared.end() - 1 :]
+    keys = {column_key(name) for name in known}
+    layouts = {separator: _find_header(path, text, separator, keys) for separator in separators}
+    separator = max(layouts, key=lambda separator: layouts[separator][0])
+    records = islice(_records(path, text, separator), layouts[separator][1], None)
+    if not (first := next(records, None)):
+        raise UserError(f"{path} is empty.")
+    return _name_columns(first[1], known, f"{path}, line {first[0]}"), records
+
+
+def _find_header(
+    path: Path, text: str, separator: str, keys: set[str]
+) -> tuple[tuple[int, bool, int], int]:
+    """How well the separator fits, and how many rows of title stand above the header."""
+    rows = [cells for _, cells in islice(_records(path, text, separator, False), _PREVIEW_ROWS)]
+    if not rows:
+        return (0, False, 0), 0
+    matches = [len(keys.intersection(map(column_key, cells))) for cells in rows]
+    filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
+    index = matches.index(max(matches))
+    if not max(matches):
+        # With no name to go by, a title is a lone cell above rows that all have several.
+        index = next((i for i, count in enumerate(filled) if count > 1), 0)
+        if len({len(cells) for cells in rows[index:]}) > 1 or len(rows[index:]) < 2:
+            index = 0
+    regular = all(len(cells) == len(rows[index]) for cells in rows[index:])
+    # A separator that never occurs is regular too, and must not beat a header that is split.
+    return (matches[index], regular or filled[index] > 1, filled[index]), index
+
+
+def _records(
+    path: Path, text: str, separator: str, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise UserError(f"{path}, line {line}: {error}. Check the row's quotes.") from error
+
+
+def _name_columns(header: Sequence[str], known: Collection[str], where: str) -> list[str]:
+    spellings = {column_key(name): name for name in reversed(list(known))}
+    names = [
+        name if name in known else spellings.get(column_key(name), name.strip()) for name in header
+    ]
+    if repeated := [name for index, name in enumerate(names) if name and name in names[:index]]:
+        raise UserError(f"{where}: two columns are named '{repeated[0]}'. Rename one.")
+    return names
+
+
+def _object_rows(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    for number, row in _objects(path):
+        row = {next(iter(known), "text"): row} if isinstance(row, str) else row
+        if not isinstance(row, dict):
+            raise UserError(f"{path}, row {number}: expected an object, with a key per column.")
+        cells = list(map(_cell, row.values()))
+        if any(cell.strip() for cell in cells):
+            names = _name_columns(list(row), known, f"{path}, row {number}")
+            yield number, dict(zip(names, cells, strict=True))
+
+
+def _objects(path: Path) -> Iterator[tuple[int, Any]]:
+    if path.suffix.lower() == ".parquet":
+        return enumerate(_read_parquet(path), 1)
+    if path.suffix.lower() != ".json":
+        return read_json_lines(path)
+    if not isinstance(rows := read_json(path), list):
+        raise UserError(f"{path} should hold a list of objects. Name JSON Lines files .jsonl.")
+    return enumerate(rows, 1)
+
+
+def _read_parquet(path: Path) -> list[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(read_bytes(path)))
+        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        size = sum(group.total_byte_size for group in groups)
+        if file.metadata.num_rows > MAX_ROWS or size > MAX_FILE_BYTES:
+            raise UserError(
+                f"{path} unpacks to more than the limit of {MAX_ROWS:,} rows or "
+                f"{MAX_FILE_BYTES // MEGABYTE} MB."
+            )
+        return file.read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None else str(value)
