@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A job that started well cannot go on. Its last checkpoint is intact."""
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM arrived."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A hint to follow an error about an unknown `word`."""
     names = sorted(known)

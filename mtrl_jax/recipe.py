@@ -31,7 +31,7 @@ PYTHON_OBJECT = "<Python object>"
 
 _PATH_KEYS = (
     *("model_name_or_path", "env", "agent", "dataset", "reward", "scorer", "replay_file"),
-    *("advantage_method", "loss_fn", "warm_start_file", "start_from"),
+    *("advantage_method", "loss_fn", "warm_start_file", "warm_start_from"),
 )
 
 
@@ -76,7 +76,7 @@ class Recipe(BaseModel):
     test_fraction: Share = 0.15
     has_training_permission: bool = False
 
-    start_from: str | None = None
+    warm_start_from: str | None = None
     warm_start_demonstrations: NonNegativeInt = 0
     warm_start_policy: Code | None = None
     warm_start_tool_order: Annotated[list[str], BeforeValidator(_as_list)] = []

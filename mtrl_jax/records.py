@@ -10,6 +10,8 @@ Message = dict[str, Any]
 ToolSchema = dict[str, Any]
 """A tool's description in OpenAI's format: `{"type": "function", "function": {...}}`."""
 
+Metrics = dict[str, Any]
+
 Ending = Literal["finished", "turn_cap", "context_full", "failed", "timed_out"]
 
 
@@ -129,7 +131,9 @@ class Episode:
     task: Task
     turns: Sequence[Turn] = ()
     tool_results: Sequence[ToolResult] = ()
-    ending: Ending = "finished"
+    ending: Metrics = dict[str, Any]
+
+Ending = "finished"
     reward: Reward | None = None
     score: Score | None = None
     error: str = ""
@@ -149,6 +153,12 @@ class Episode:
     def samples(self) -> list[Sample]:
         return [turn.sample for turn in self.turns if turn.sample]
 
+    def new_messages(self, turn: int) -> Sequence[Message]:
+        """What a turn's prompt adds to the turn before it and that turn's reply."""
+        seen = [*self.turns[turn - 1].messages, self.turns[turn - 1].reply] if turn else []
+        messages = self.turns[turn].messages
+        return messages[shared_length(seen, messages) :]
+
     def trajectory(self) -> Trajectory:
         if self.reward is None:
             return Trajectory((), ())
@@ -166,3 +176,8 @@ class Finding:
     level: Literal["error", "warning", "info"]
     code: str
     message: str
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

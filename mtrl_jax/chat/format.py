@@ -83,12 +83,13 @@ class ChatFormat:
     ) -> list[int]:
         """The ids that ask for the next reply. `sampled` has ids to keep, by message index."""
         sampled = dict(sampled or {})
-        text = self._render_with_gaps(messages, tools, sampled)
-        thinking = [index for index in sampled if messages[index].get("reasoning_content")]
+        # By the ids, not the message: some clients leave reasoning out of the history they send.
+        thinking = {index for index, reply in sampled.items() if self._thinks(self.decode(reply))}
+        text = self._render_with_gaps(messages, tools, sampled, thinking)
         # Where the template drops earlier reasoning, the reply is encoded anew and so branches.
         if dropped := [index for index in thinking if _gap(index, "think") not in text]:
             sampled = {index: ids for index, ids in sampled.items() if index not in dropped}
-            text = self._render_with_gaps(messages, tools, sampled)
+            text = self._render_with_gaps(messages, tools, sampled, thinking)
         ids: list[int] = []
         for index, reply in sorted(sampled.items()):
             before, gap, after = text.partition(_gap(index, "reply"))
@@ -131,14 +132,21 @@ class ChatFormat:
         _, text = self._split_reasoning(text)
         return (self.tool_format.settled(text) if has_tools else text).rstrip()
 
+    def _thinks(self, text: str) -> bool:
+        return self._starts_thinking or text.lstrip().startswith(THINK)
+
     def _split_reasoning(self, text: str) -> tuple[str, str]:
-        if not self._starts_thinking and not text.lstrip().startswith(THINK):
+        if not self._thinks(text):
             return "", text
         reasoning, _, rest = text.lstrip().removeprefix(THINK).partition(END_THINK)
         return reasoning.strip(), rest.lstrip()
 
     def _render_with_gaps(
-        self, messages: Sequence[Message], tools: Sequence[ToolSchema], gaps: Collection[int]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema],
+        gaps: Collection[int],
+        thinking: Collection[int],
     ) -> str:
         shown = []
         for index, message in enumerate(messages):
@@ -146,7 +154,7 @@ class ChatFormat:
                 shown.append(self._escape(_with_parsed_arguments(message)))
                 continue
             content = _gap(index, "reply")
-            if message.get("reasoning_content"):
+            if index in thinking:
                 content = f"{THINK}\n{_gap(index, 'think')}\n{END_THINK}\n\n{content}"
             shown.append({"role": "assistant", "content": content})
         return self._render(shown, self._escape(tools))

@@ -53,7 +53,9 @@ def clean_tools(tools: Any) -> list[ToolSchema]:
         raise UserError("tools should be a list.")
     for index, tool in enumerate(tools or ()):
         if not _has_named_function(tool):
-            raise UserError(f'tools[{index}] should be {{"type": "function", "function": {{...}}}}.')
+            raise UserError(
+                f'tools[{index}] should be {{"type": "function", "function": {{...}}}}.'
+            )
     return list(tools or ())
 
 

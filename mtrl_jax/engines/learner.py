@@ -20,6 +20,8 @@ from mtrl_jax.model.rows import Gradients, PaddedRow, empty_trunk, pad_row
 from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.records import Sample
 
+STATISTICS = ("loss", "grad_norm", "clip_frac", "logprob_gap", "tokens_computed", "update_skipped")
+
 _push_trunk = jax.jit(row_model.push_trunk, static_argnums=0, donate_argnames="trunk")
 _row_logprobs = jax.jit(row_model.row_logprobs, static_argnums=0)
 _add_row_gradient = jax.jit(row_model.add_row_gradient, static_argnums=0, donate_argnames="totals")
@@ -69,7 +71,7 @@ class Learner:
     ) -> dict[str, float]:
         """One optimizer step. Without sequences, or if it is not finite, nothing changes."""
         if not sequences:
-            return {"loss": 0.0, "grad_norm": 0.0, "tokens_computed": 0, "update_skipped": 0}
+            return dict.fromkeys(STATISTICS, 0)
         rows = pack(sequences, self.row_length)
         gradient, sums = self.gradient(rows, objective, temperature)
         trainable, state, norm, finite = _update(

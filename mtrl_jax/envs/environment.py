@@ -2,19 +2,19 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from mtrl_jax.envs.answers import answer_request, exact_score, field_reward
 from mtrl_jax.envs.tools import Tool, as_tool
 from mtrl_jax.errors import UserError, suggest
-from mtrl_jax.records import Episode, Finding, Message, Task, ToolCall
+from mtrl_jax.records import Episode, Finding, Message, Task
 from mtrl_jax.seeds import derive_seed
 
 SPLITS = ("train", "val", "test")
 
-Script = Callable[[Task, random.Random], Generator[ToolCall | str, Any, Any]]
+Script = Callable[[Task, random.Random], Any]
 """A scripted policy: yields tool calls, receives their results, and returns the answer."""
 
 

@@ -1,5 +1,6 @@
 """The environments of one job, by name and weight, with their tasks split and put in order."""
 
+import copy
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -30,7 +31,10 @@ class Mixture:
                 raise UserError(f"env: the weight of {source} should be a number above 0.")
             name = _name(source)
             name += f"_{len(self.parts) + 1}" if name in self.parts else ""
-            self.parts[name], self.weights[name] = _with_judges(_load(source, recipe), recipe), weight
+            self.parts[name], self.weights[name] = (
+                _with_judges(_load(source, recipe), recipe),
+                weight,
+            )
             splits = self.parts[name].split(
                 recipe.split_seed, recipe.val_fraction, recipe.test_fraction
             )
@@ -51,12 +55,22 @@ class Mixture:
             return cls.of_env(recipe)
         return cls({Environment(read_prompts(Path(recipe.dataset))): 1}, recipe)
 
+    def unscored(self) -> "Mixture":
+        """The same tasks and tools, for episodes that need no verdict."""
+        other = copy.copy(self)
+        other.parts = {n: replace(part, score=lambda _: False) for n, part in self.parts.items()}
+        return other
+
     def tasks(self, split: str) -> list[Task]:
         """The parts take turns, so that the first few tasks stand for them all."""
         if split == "all":
             return [task for name in SPLITS for task in self.tasks(name)]
         turns = zip_longest(*(splits[split] for splits in self._splits.values()))
         return [task for turn in turns for task in turn if task]
+
+    def require_training_tasks(self) -> None:
+        for name in (name for name, splits in self._splits.items() if not splits["train"]):
+            raise UserError(f"{name} has no training task. Lower val_fraction or test_fraction.")
 
     def draws(self, *purpose: int | str) -> Iterator[Task]:
         """Training tasks without end: each part in shuffled epochs, and the parts by weight."""
@@ -68,8 +82,8 @@ class Mixture:
             yield next(streams[name])
 
     def _epochs(self, name: str, purpose: tuple[int | str, ...]) -> Iterator[Task]:
-        if not (tasks := self._splits[name]["train"]):
-            raise UserError(f"{name} has no training task. Lower val_fraction or test_fraction.")
+        self.require_training_tasks()
+        tasks = self._splits[name]["train"]
         for epoch in count():
             yield from random.Random(derive_seed(*purpose, epoch)).sample(tasks, len(tasks))
 

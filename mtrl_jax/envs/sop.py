@@ -40,7 +40,9 @@ def load_sop(
 
     table = next((folder / name for name in TABLES if (folder / name).exists()), folder / TABLES[0])
     needed = dict.fromkeys(inputs + outputs, folder / "metadata.json")
-    needed |= {c: replay_path for lookup in lookups.values() for c in (*lookup.key, *lookup.returns)}
+    needed |= {
+        c: replay_path for lookup in lookups.values() for c in (*lookup.key, *lookup.returns)
+    }
     known = [*needed, *(name for tool in declared for name in tool.parameters["properties"])]
     rows = list(read_table(table, known).values())
     for column in (column for column in needed if column not in rows[0]):
@@ -111,7 +113,9 @@ def _follow_row(
 def _in_order(tools: Sequence[Tool], order: Sequence[str]) -> Sequence[Tool]:
     by_name = {tool.name: tool for tool in tools}
     for name in (name for name in order if name not in by_name):
-        raise UserError(f"warm_start_tool_order: no tool is named '{name}'. {suggest(name, by_name)}")
+        raise UserError(
+            f"warm_start_tool_order: no tool is named '{name}'. {suggest(name, by_name)}"
+        )
     return [by_name[name] for name in order] or tools
 
 
@@ -150,7 +154,9 @@ def _read_toolspecs(path: Path) -> list[Tool]:
             spec = entry.get("toolSpec") or entry.get("function") or entry
             schema = spec.get("parameters") or spec.get("inputSchema") or {}
             schema = schema.get("json", schema)
-            schema = {"type": "object"} | (json.loads(schema) if isinstance(schema, str) else schema)
+            schema = {"type": "object"} | (
+                json.loads(schema) if isinstance(schema, str) else schema
+            )
             schema["properties"] = {n: dict(p) for n, p in schema.get("properties", {}).items()}
             name = spec["name"].strip()
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -174,7 +180,9 @@ def _read_columns(path: Path) -> tuple[list[str], list[str]]:
     return [name for name in inputs if column_key(name) not in output_keys], outputs
 
 
-def _guess_inputs(folder: Path, columns: list[str], outputs: list[str]) -> tuple[list[str], Finding]:
+def _guess_inputs(
+    folder: Path, columns: list[str], outputs: list[str]
+) -> tuple[list[str], Finding]:
     source = "every column but the outputs"
     if (folder / UNLABELLED_TABLE).exists():
         header = read_header(folder / UNLABELLED_TABLE, columns)

@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mtrl_jax.errors import UserError
-from mtrl_jax.files import MAX_FILE_BYTES, MEGABYTE, read_bytes, read_json, read_json_lines, read_text
+from mtrl_jax.files import (
+    MAX_FILE_BYTES,
+    MEGABYTE,
+    read_bytes,
+    read_json,
+    read_json_lines,
+    read_text,
+)
 
 MAX_ROWS = 1_000_000
 MAX_CELL_CHARACTERS = 4 * MEGABYTE

@@ -110,5 +110,7 @@ def _describe(function: Callable[..., Any]) -> tuple[str, dict[str, Any], Callab
             raise ValueError("; ".join(problems)) from error
         return {name.removeprefix("field_"): value for name, value in values}
 
-    kept = {key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema}
+    kept = {
+        key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema
+    }
     return (doc.description or "").strip(), kept, validate

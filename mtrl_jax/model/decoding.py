@@ -63,5 +63,7 @@ def draw(
 ) -> tuple[Array, Array, Array]:
     """Tokens, log-probs and entropies. At temperature 0 the last two are those at 1."""
     greedy = draws.temperatures == 0
-    logits = tempered_logits(config, head, hidden, jnp.where(greedy, 1, draws.temperatures)[:, None])
+    logits = tempered_logits(
+        config, head, hidden, jnp.where(greedy, 1, draws.temperatures)[:, None]
+    )
     return draw_tokens(logits, greedy, draws.top_ps, draws.distributions, draws.uniforms)

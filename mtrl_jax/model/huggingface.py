@@ -33,7 +33,9 @@ def load_config(folder: Path) -> ModelConfig:
 def load_params(folder: Path, config: ModelConfig) -> dict[str, Any]:
     """The "params" collection. Frozen matrices take `config.dtype`; trained ones are float32."""
     narrow = config.dtype == "bfloat16" and config.lora_rank > 0
-    shapes = jax.eval_shape(lambda: initial_weights(replace(config, lora_rank=0), jax.random.key(0)))
+    shapes = jax.eval_shape(
+        lambda: initial_weights(replace(config, lora_rank=0), jax.random.key(0))
+    )
     params = {}
     with ExitStack() as stack:
         files = dict(_open_tensors(folder, stack))

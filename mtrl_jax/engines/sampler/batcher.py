@@ -43,7 +43,9 @@ class Sampler:
         self._expected = requests
         self._changed.set()
 
-    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None) -> Sample:
+    async def generate(
+        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None
+    ) -> Sample:
         if not 0 < len(prompt_ids) < len(prompt_ids) + sampling.max_tokens <= self.decoder.capacity:
             raise ValueError("A request needs a prompt and a reply that fit in the KV cache.")
         request = Request(prompt_ids, sampling, seed, watch)

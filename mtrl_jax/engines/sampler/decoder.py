@@ -35,7 +35,9 @@ Watcher = Callable[[Sequence[int]], bool]
 class Request:
     """A turn being generated."""
 
-    def __init__(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None) -> None:
+    def __init__(
+        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None
+    ) -> None:
         self.watch = watch
         self.sampling, self.seed, self.random = sampling, seed, random.Random(seed)
         self.prompt_length = len(prompt_ids)

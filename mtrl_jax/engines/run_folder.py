@@ -1,0 +1,137 @@
+"""A run's folder: its recipe, its metrics, and the lock that keeps a second writer out."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from mtrl_jax.errors import UserError
+from mtrl_jax.files import read_json_object, read_text, write_text
+from mtrl_jax.recipe import Recipe, load_recipe
+from mtrl_jax.records import Metrics
+
+FORMAT_VERSION = 1
+LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.base = self.path / "base"
+        """Where a model made from scratch keeps its shape and tokenizer."""
+        self._recipe, self._notes = self.path / "recipe.yaml", self.path / "run.json"
+        self._metrics = self.path / "metrics.jsonl"
+
+    @property
+    def exists(self) -> bool:
+        return self._recipe.exists()
+
+    @contextmanager
+    def writing(self, resume: bool) -> Iterator[None]:
+        """Hold the folder. If a new run proves to have bad input, what it wrote is removed."""
+        if resume and not self.path.is_dir():
+            raise UserError(f"There is no run to resume in {self.path}.")
+        was_there = self.path.exists()
+        lock = FileLock(self.path / LOCK, timeout=0)
+        try:
+            if was_there and not self.exists:
+                self._require_empty()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise UserError(f"Another process is writing to {self.path}.") from error
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        is_new = not self.exists
+        try:
+            if not is_new and not resume:
+                raise UserError(f"{self.path} holds a run. Add --resume, or choose another --out.")
+            yield
+        except UserError:
+            if is_new and not self._metrics.exists():
+                shutil.rmtree(self.base, ignore_errors=True)
+                for path in (self._recipe, self._notes, self.path / LOCK):
+                    path.unlink(missing_ok=True)
+                if not was_there and not any(self.path.iterdir()):
+                    self.path.rmdir()
+            raise
+        finally:
+            lock.release()
+
+    def recipe(self) -> Recipe:
+        if not self.exists:
+            raise UserError(f"{self.path} is not a run's folder: it has no recipe.yaml.")
+        self.notes()
+        return load_recipe(self._recipe)
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        write_text(
+            self._recipe, yaml.safe_dump(recipe.plain(), sort_keys=False, allow_unicode=True)
+        )
+
+    def notes(self) -> dict[str, Any]:
+        notes = read_json_object(self._notes) if self._notes.exists() else {}
+        if notes.get("format_version", 0) > FORMAT_VERSION:
+            raise UserError(f"{self.path} was written by a newer mtrl_jax. Upgrade it.")
+        return notes
+
+    def note(self, **facts: Any) -> None:
+        notes = {"format_version": FORMAT_VERSION} | self.notes() | facts
+        write_text(self._notes, json.dumps(notes, indent=1) + "\n")
+
+    def metrics(self) -> list[Metrics]:
+        """One object per step. A last line that a kill cut short is not one."""
+        text = read_text(self._metrics) if self._metrics.exists() else ""
+        lines, rows = text.split("\n"), []
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    rows.append(row := json.loads(line))
+                    row["step"] += 0
+            except (ValueError, TypeError, KeyError) as error:
+                if number < len(lines) or not isinstance(error, ValueError):
+                    raise UserError(
+                        f"{self._metrics}, line {number}: not a step's metrics."
+                    ) from error
+        return rows
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(_line(metrics))
+
+    def episodes_path(self, kind: str, step: int) -> Path:
+        return self.path / "episodes" / f"{kind}-{step:06}.jsonl"
+
+    def cut_back(self, step: int) -> None:
+        """Forget the steps after `step`, which a resume is about to run again."""
+        if self._metrics.exists():
+            kept = (row for row in self.metrics() if row["step"] <= step)
+            write_text(self._metrics, "".join(map(_line, kept)))
+        for path in self.path.glob("episodes/*-[0-9]*.jsonl"):
+            if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
+                path.unlink()
+
+    def _require_empty(self) -> None:
+        if any(path.name not in (LOCK, ".recipe.yaml.partial") for path in self.path.iterdir()):
+            raise UserError(f"{self.path} is not empty and holds no run. Choose another --out.")
+
+
+def new_folder(name: str) -> Path:
+    """The first of runs/NAME-1, runs/NAME-2, ... that is free."""
+    paths = (Path("runs") / f"{name}-{number}" for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _line(metrics: Mapping[str, Any]) -> str:
+    # JSON has no NaN.
+    return (
+        json.dumps({k: v if v is None or math.isfinite(v) else None for k, v in metrics.items()})
+        + "\n"
+    )

@@ -1,0 +1,56 @@
+"""From a step's trajectories to what the learner trains on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from mtrl_jax.core.advantages import ESTIMATORS, compute_advantages, find_estimator
+from mtrl_jax.core.packing import TrainingSequence
+from mtrl_jax.core.sequences import episode_sequences, token_weights
+from mtrl_jax.recipe import Recipe
+from mtrl_jax.records import Trajectory
+
+_compiled_advantages = jax.jit(compute_advantages, static_argnums=0)
+
+
+@dataclass(frozen=True)
+class Batch:
+    advantages: np.ndarray
+    token_counts: np.ndarray
+    """Both [groups, group_size, turns]."""
+    sequences: list[TrainingSequence]
+    """Of all scored episodes."""
+    trained: list[TrainingSequence]
+    """Those that can have a gradient."""
+
+
+def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]]) -> Batch:
+    # One shape for the whole run: an absent episode or turn changes no statistic.
+    most_groups = max(recipe.global_batch_size + recipe.max_group_replacements, len(groups))
+    shape = most_groups, recipe.group_size, recipe.max_turns
+    rewards, counts = np.zeros(shape, np.float32), np.zeros(shape, np.int32)
+    members = {(g, m): member for g, group in enumerate(groups) for m, member in enumerate(group)}
+    for place, trajectory in members.items():
+        turns = len(trajectory.samples)
+        rewards[place][:turns] = trajectory.rewards
+        counts[place][:turns] = [len(sample.ids) for sample in trajectory.samples]
+
+    estimator = find_estimator(recipe.advantage_method)
+    # A user's estimator may be written in NumPy.
+    estimate = _compiled_advantages if estimator in ESTIMATORS.values() else compute_advantages
+    options = {"gamma": recipe.gamma, "normalize": recipe.advantage_normalization}
+    advantages = np.asarray(estimate(estimator, rewards, counts, **options))  # type: ignore[arg-type]
+
+    weights = token_weights(recipe.loss_aggregation, counts.sum(-1))
+    sequences = [
+        sequence
+        for place, trajectory in members.items()
+        for sequence in episode_sequences(trajectory.samples, advantages[place], weights[place])
+    ]
+    regularised = recipe.kl_coef or recipe.entropy_coef
+    trained = [
+        sequence for sequence in sequences if regularised or sequence.targets.advantage.any()
+    ]
+    return Batch(advantages[: len(groups)], counts[: len(groups)], sequences, trained)

@@ -1,0 +1,133 @@
+"""A model ready to use: its shape and chat format, its weights, and a sampler for it."""
+
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import jax
+
+from mtrl_jax.chat.format import ChatFormat
+from mtrl_jax.engines.checkpoints import Checkpoints
+from mtrl_jax.engines.run_folder import RunFolder
+from mtrl_jax.engines.sampler.batcher import Sampler
+from mtrl_jax.engines.sampler.decoder import Decoder
+from mtrl_jax.errors import UserError
+from mtrl_jax.jobs import runtime
+from mtrl_jax.jobs.hub import find_model
+from mtrl_jax.model.config import ModelConfig
+from mtrl_jax.model.huggingface import load_config, load_params
+from mtrl_jax.model.transformer import Weights, initial_weights, split_trainable
+from mtrl_jax.recipe import SCRATCH, Recipe
+from mtrl_jax.records import Metrics
+from mtrl_jax.rollouts.policies import ModelPolicy
+
+DEFAULT_WINDOW = 32_768
+MAX_DEFAULT_CACHE_TOKENS = 262_144
+CPU_CACHE_BYTES = 512 << 20
+REMAT_ABOVE_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    revision: str | None
+    config: ModelConfig
+    chat: ChatFormat
+    window: int
+    cache_tokens: int
+
+    @classmethod
+    def open(cls, recipe: Recipe, run: RunFolder | None = None) -> "Model":
+        """Reads no weights and compiles nothing."""
+        if not (name := recipe.model_name_or_path):
+            raise UserError("Set model_name_or_path to a folder or a Hugging Face Hub name.")
+        runtime.prepare()
+        in_run = run is not None and name == SCRATCH
+        folder, revision = (
+            (run.base, None) if run and in_run else find_model(name, recipe.model_revision)
+        )
+        config, chat = load_config(folder), ChatFormat.load(folder)
+        if chat.token_count > config.vocab_size:
+            raise UserError(
+                f"{folder}: the tokenizer has {chat.token_count} tokens, and the model only "
+                f"{config.vocab_size}."
+            )
+        window = recipe.max_sequence_length or min(config.window, DEFAULT_WINDOW)
+        if window > config.window:
+            raise UserError(f"max_sequence_length={window}, but {name} holds only {config.window}.")
+        activations = (
+            4
+            * recipe.micro_batch_tokens
+            * config.layers
+            * (8 * config.width + 3 * config.mlp_width)
+        )
+        config = replace(
+            config,
+            token_count=chat.token_count,
+            dtype=runtime.fastest_dtype()
+            if recipe.compute_dtype == "auto"
+            else recipe.compute_dtype,
+            lora_rank=recipe.lora_rank,
+            lora_alpha=recipe.lora_alpha,
+            remat=activations > REMAT_ABOVE_BYTES,
+        )
+        cache_tokens = recipe.kv_cache_tokens or max(window, _affordable_cache_tokens(config))
+        if cache_tokens < window:
+            raise UserError(f"kv_cache_tokens should be at least max_sequence_length ({window}).")
+        return cls(folder, revision, config, chat, window, cache_tokens)
+
+    def load_weights(self, seed: int = 0) -> Weights:
+        """The base model, with a new adapter that changes nothing yet."""
+        weights = {"params": load_params(self.folder, self.config)}
+        if self.config.lora_rank:
+            weights["lora"] = _new_adapter(self.config, jax.random.key(seed))
+        return weights
+
+    @contextmanager
+    def sampling(self, weights: Weights, version: int = 0) -> Iterator[tuple[ModelPolicy, Sampler]]:
+        decoder = Decoder(self.config, self.chat.stop_ids, self.cache_tokens)
+        with closing(Sampler(decoder, weights, version)) as sampler:
+            yield ModelPolicy(self.chat, sampler, self.window), sampler
+
+
+def restore_weights(run: RunFolder, step: int, weights: Weights) -> Weights:
+    trainable, frozen = split_trainable(weights)
+    return Checkpoints(run.path).restore(step, weights=trainable)["weights"] | frozen
+
+
+def saved_steps(run: RunFolder) -> list[int]:
+    """A checkpoint counts once its step's metrics are written too."""
+    logged = {row["step"] for row in run.metrics()}
+    return [step for step in Checkpoints(run.path).steps() if step in logged]
+
+
+def best_step(rows: list[Metrics], among: Collection[int]) -> int | None:
+    """The latest of the steps with the highest independent score."""
+    scored = [row for row in rows if "val/success_rate" in row and row["step"] in among]
+    return max(((row["val/success_rate"], row["step"]) for row in scored), default=(0, None))[1]
+
+
+def choose_step(run: RunFolder, wanted: int | str) -> int:
+    """`wanted` is "last", "best" or a step's number."""
+    if not (steps := saved_steps(run)):
+        raise UserError(f"{run.path} has no checkpoint yet.")
+    if wanted == "best" and (best := best_step(run.metrics(), steps)) is not None:
+        return best
+    if wanted == "last" or str(wanted) in map(str, steps):
+        return steps[-1] if wanted == "last" else int(wanted)
+    raise UserError(f"{run.path} has no checkpoint '{wanted}'. It has steps {steps}.")
+
+
+@partial(jax.jit, static_argnums=0)
+def _new_adapter(config: ModelConfig, key: jax.Array) -> Weights:
+    return initial_weights(config, key)["lora"]
+
+
+def _affordable_cache_tokens(config: ModelConfig) -> int:
+    memory = jax.local_devices()[0].memory_stats() or {}
+    budget = memory["bytes_limit"] // 5 if "bytes_limit" in memory else CPU_CACHE_BYTES
+    per_token = 2 * config.layers * config.kv_heads * config.head_size
+    limit = MAX_DEFAULT_CACHE_TOKENS if "bytes_limit" in memory else MAX_DEFAULT_CACHE_TOKENS // 8
+    return min(budget // (per_token * (2 if config.dtype == "bfloat16" else 4)), limit)

@@ -1,0 +1,148 @@
+"""Everything that can be wrong with a training job's input, found before anything is compiled."""
+
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtrl_jax.core.advantages import NEED_GROUPS, compute_advantages, find_estimator
+from mtrl_jax.core.losses import Objective, clip_bounds, find_loss, token_losses
+from mtrl_jax.engines.run_folder import RunFolder
+from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.errors import UserError, describe
+from mtrl_jax.jobs import scratch, warm_start
+from mtrl_jax.jobs.demonstrations import Conversation, gather_demonstrations, opening
+from mtrl_jax.jobs.display import Display
+from mtrl_jax.jobs.models import Model, choose_step, saved_steps
+from mtrl_jax.recipe import PYTHON_OBJECT, SCRATCH, Recipe
+from mtrl_jax.rollouts.runner import Agent
+from mtrl_jax.rollouts.service import find_agent
+
+RESUME_MAY_CHANGE = (
+    *("max_steps", "max_epochs", "val_every", "save_every", "agent", "max_failed_fraction"),
+    *("rollout_", "kv_cache_tokens", "micro_batch_tokens", "mlflow_experiment", "traces_per_step"),
+    *("prefill_price", "cached_price", "sample_price", "train_price"),
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    mixture: Mixture
+    agent: Agent
+    objective: Objective
+    model: Model
+    demonstrations: list[warm_start.Demonstration]
+
+
+def resumed_recipe(run: RunFolder, source: Recipe, overrides: dict[str, Any]) -> Recipe:
+    """The run's own recipe, with what this command changes: overrides, and edits to the file."""
+    saved, first_source = run.recipe(), run.notes().get("source_recipe") or source.plain()
+    edits = {
+        key: getattr(source, key)
+        for key, value in source.plain().items()
+        if value == PYTHON_OBJECT or value != first_source.get(key, value)
+    }
+    recipe = saved.updated(**edits | overrides)
+    before = saved.plain()
+    for key, value in recipe.plain().items():
+        if getattr(recipe, key) == PYTHON_OBJECT:
+            raise UserError(f"This run's {key} was passed from Python. Pass it again to resume.")
+        if value != before[key] and not key.startswith(RESUME_MAY_CHANGE):
+            raise UserError(
+                f"{run.path} was trained with {key}={before[key]}, so it cannot resume with "
+                f"{key}={value}. Start a new run with another --out."
+            )
+    return recipe
+
+
+def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
+    objective = _check_algorithm(recipe)
+    mixture = Mixture.of_prompts(recipe)
+    teaching = mixture if not recipe.dataset else Mixture.of_env(recipe) if recipe.env else None
+    for checked in dict.fromkeys(filter(None, (mixture, teaching))):
+        _check_data(recipe, checked, display)
+    agent = find_agent(recipe, mixture)
+    if not any(part.score for part in mixture.parts.values()):
+        display.say("No val/success_rate: the tasks have no labels, and the recipe no scorer.")
+    if not mixture.tasks("val"):
+        display.say("No validation: no task is held out. Raise val_fraction or add tasks.")
+
+    is_scratch = recipe.model_name_or_path == SCRATCH
+    model = None if is_scratch else Model.open(recipe)
+    needs_warm_start = not recipe.warm_start_from and not saved_steps(run)
+    conversations = gather_demonstrations(recipe, teaching) if needs_warm_start else []
+    # An agent of the user's writes its own prompts.
+    longest = max(mixture.tasks("all"), key=lambda task: len(task.prompt))
+    openings = [] if recipe.agent else opening(recipe, mixture, [longest])
+    if recipe.warm_start_from and not saved_steps(run):
+        _check_lender(recipe, run)
+    if is_scratch and not run.base.exists():
+        scratch.create_model(run.base, conversations or openings, recipe.seed)
+    model = model or Model.open(recipe, run)
+    for conversation in openings:
+        _check_fit(model, conversation, longest.id)
+    recipe = recipe.updated(model_revision=model.revision)
+    return Plan(recipe, mixture, agent, objective, model, warm_start.tokenize(model, conversations))
+
+
+def _check_algorithm(recipe: Recipe) -> Objective:
+    if recipe.sampling_top_p < 1:
+        raise UserError(
+            "Training needs sampling_top_p=1: cutting off the tail biases the gradient."
+        )
+    if recipe.temperature == 0:
+        raise UserError(
+            "Training needs a temperature above 0, or a group's rollouts are all alike."
+        )
+    if recipe.group_size == 1 and recipe.advantage_method in NEED_GROUPS:
+        raise UserError(
+            f"advantage_method={recipe.advantage_method} compares a task's rollouts, so it needs "
+            "a group_size of 2 or more."
+        )
+    estimator, loss = find_estimator(recipe.advantage_method), find_loss(recipe.loss_fn)
+    bounds = clip_bounds(loss, recipe.clip_low_threshold, recipe.clip_high_threshold)
+    ones = np.ones((2, recipe.group_size, 3), np.int32)
+    trials = {
+        "loss_fn": lambda: jax.eval_shape(lambda x: token_losses(loss, x, x, x, **bounds), ones),
+        "advantage_method": lambda: compute_advantages(estimator, ones, ones),
+    }
+    for key, trial in trials.items():
+        try:
+            if callable(code := getattr(recipe, key)) or ":" in code:
+                trial()
+        except Exception as error:
+            raise UserError(f"{key} fails on a trial batch. {describe(error)}") from error
+    coefficients = {"kl_coef": recipe.kl_coef, "entropy_coef": recipe.entropy_coef}
+    return Objective(False, loss, **bounds, **coefficients)
+
+
+def _check_data(recipe: Recipe, mixture: Mixture, display: Display) -> None:
+    for finding in (finding for part in mixture.parts.values() for finding in part.findings):
+        if finding.code == "training_restricted" and not recipe.has_training_permission:
+            raise UserError(finding.message)
+        if finding.level == "error":
+            raise UserError(finding.message)
+        display.finding(finding)
+    mixture.require_training_tasks()
+
+
+def _check_lender(recipe: Recipe, run: RunFolder) -> None:
+    lender = RunFolder(str(recipe.warm_start_from))
+    theirs = lender.recipe()
+    choose_step(lender, 0)
+    for key in ("model_name_or_path", "lora_rank", "lora_alpha"):
+        if getattr(theirs, key) != getattr(recipe, key):
+            raise UserError(f"warm_start_from: {lender.path} has {key}={getattr(theirs, key)}.")
+    if lender.base.exists():
+        shutil.copytree(lender.base, run.base, dirs_exist_ok=True)
+
+
+def _check_fit(model: Model, conversation: Conversation, task_id: str) -> None:
+    if (length := len(model.chat.encode_prompt(*conversation))) >= model.window:
+        raise UserError(
+            f"The prompt of task {task_id} has {length} tokens, and max_sequence_length is "
+            f"{model.window}. Raise it, or use a model with a longer window."
+        )

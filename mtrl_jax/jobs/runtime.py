@@ -1,0 +1,32 @@
+"""Settings of the process that make a job fast. A user's own settings win."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def prepare() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "mtrl_jax" / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned and jax.default_backend() == "cpu":
+        # XLA allocates its temporaries anew for each call, and fresh pages are slow: reuse them.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def fastest_dtype() -> str:
+    """bfloat16 where the hardware multiplies in it."""
+    if jax.default_backend() != "cpu":
+        return "bfloat16"
+    cpu = Path("/proc/cpuinfo")
+    return "bfloat16" if cpu.exists() and "avx512_bf16" in cpu.read_text() else "float32"

@@ -1,0 +1,313 @@
+"""The training job: an optional warm start, then RL."""
+
+import logging
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mtrl_jax.engines.checkpoints import Checkpoints
+from mtrl_jax.engines.episode_files import write_episodes
+from mtrl_jax.engines.learner import Adam, Learner
+from mtrl_jax.engines.run_folder import RunFolder, new_folder
+from mtrl_jax.engines.tracking import Tracker
+from mtrl_jax.errors import RunError, Terminated, UserError
+from mtrl_jax.jobs import metrics, warm_start
+from mtrl_jax.jobs.alarms import diagnose
+from mtrl_jax.jobs.batch import build_batch
+from mtrl_jax.jobs.display import Display
+from mtrl_jax.jobs.models import best_step, restore_weights, saved_steps
+from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
+from mtrl_jax.recipe import Recipe, load_recipe
+from mtrl_jax.records import Finding, Group, Metrics
+from mtrl_jax.rollouts.scheduler import Scheduler, count_draws, count_steps, is_flat
+from mtrl_jax.rollouts.service import Rollouts, require_verdicts
+
+MAX_SKIPPED_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    out: Path
+    metrics: list[Metrics]
+    """The lines of metrics.jsonl, from step 0."""
+    findings: list[Finding]
+    usage: Metrics
+    """The `usage/` metrics, summed over the run."""
+    mlflow_uri: str | None
+
+
+def train(
+    recipe: str | Path | Mapping[str, Any] | Recipe,
+    out: str | Path | None = None,
+    *,
+    resume: bool = False,
+    progress: bool = True,
+    **overrides: Any,
+) -> TrainResult:
+    """Train by a recipe: a built-in name, a YAML file or a mapping, with `overrides` on top.
+
+    `env`, `agent`, `reward`, `advantage_method` and the like may be Python objects. Without `out`,
+    the run gets a new folder under `runs`.
+    """
+    source = load_recipe(recipe)
+    resolved, display = source.updated(**overrides), Display(progress)
+    if resume and out is None:
+        raise UserError("To resume, name the run's folder with --out.")
+    run = RunFolder(
+        out or new_folder(Path(recipe).stem if isinstance(recipe, str | Path) else "run")
+    )
+    with run.writing(resume), _terminable():
+        if run.exists:
+            resolved = resumed_recipe(run, source, overrides)
+        else:
+            run.write_recipe(resolved)
+        plan = plan_training(resolved, run, display)
+        run.write_recipe(plan.recipe)
+        run.note(source_recipe=source.plain())
+        return Training(plan, run, display).run()
+
+
+class Training:
+    def __init__(self, plan: Plan, run: RunFolder, display: Display) -> None:
+        self.plan, self.recipe, self.folder, self.display = plan, plan.recipe, run, display
+        recipe, self.checkpoints = self.recipe, Checkpoints(run.path)
+        adam = Adam(
+            recipe.adam_beta1,
+            recipe.adam_beta2,
+            recipe.adam_eps,
+            recipe.adam_weight_decay,
+            recipe.adam_grad_clip_norm,
+        )
+        weights = plan.model.load_weights(recipe.seed)
+        self.learner = Learner(plan.model.config, weights, adam, recipe.micro_batch_tokens)
+        self.last_step = count_steps(recipe, plan.mixture)
+        self.rows: list[Metrics] = []
+        self.findings: dict[str, Finding] = {}
+        self._unsaved: tuple[int, Any, Any] | None = None
+        self._usage: Counter[str] = Counter()
+        self._billed: Counter[str] = Counter()
+
+    def run(self) -> TrainResult:
+        experiment = self.recipe.mlflow_experiment
+        self.tracker = Tracker(self.folder.path, experiment, self.folder.notes().get("mlflow_run"))
+        self.tracker.log_params(self.recipe.plain())
+        status = "FAILED"
+        try:
+            self._reinforce(self._start())
+            status = "FINISHED"
+        except KeyboardInterrupt:
+            status = "KILLED"
+            raise
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.folder.path}: {error}") from error
+        finally:
+            self._wind_up(status)
+        names = {name: None for row in self.rows for name in row if name.startswith("usage/")}
+        usage = {name: sum(row.get(name, 0) for row in self.rows) for name in names}
+        uri = self.tracker.uri if experiment else None
+        return TrainResult(
+            self.folder.path, self.rows, diagnose(self.recipe, self.rows), usage, uri
+        )
+
+    def _start(self) -> int:
+        """Resume, or warm up. Returns the last finished step: -1 before step 0 is validated."""
+        learner, saved = self.learner, saved_steps(self.folder)
+        done = saved[-1] if saved else -1
+        if saved:
+            if self.recipe.kl_coef:
+                learner.reference = restore_weights(self.folder, 0, learner.trainable)
+            like = {"weights": learner.trainable, "optimizer": learner.optimizer_state}
+            state = self.checkpoints.restore(done, **like)
+            learner.trainable, learner.optimizer_state = state["weights"], state["optimizer"]
+            self.display.say(f"Resuming after step {done}.")
+        else:
+            self._warm_start()
+            learner.reset_optimizer()
+            learner.reference = learner.trainable if self.recipe.kl_coef else None
+        self.folder.cut_back(done)
+        self.checkpoints.keep(saved)
+        self.rows = self.folder.metrics()
+        return done
+
+    def _warm_start(self) -> None:
+        recipe, learner, demonstrations = self.recipe, self.learner, self.plan.demonstrations
+        if recipe.warm_start_from:
+            lender = RunFolder(recipe.warm_start_from)
+            learner.trainable = restore_weights(lender, 0, learner.trainable)
+        if not (updates := warm_start.count_updates(recipe, demonstrations)):
+            return
+        self.display.say(f"Warm start on {len(demonstrations)} demonstrations.")
+        losses = warm_start.imitate(recipe, learner, self.plan.objective, demonstrations)
+        with self.display.bar("Warm start", updates):
+            for update, loss in enumerate(losses, 1):
+                self.display.update(update, f"loss {loss:.3f}")
+                if update % -(-updates // 50) == 0:
+                    self.tracker.log_metrics(update, {"warm_start/loss": loss})
+                if update in (1, updates) or update % -(-updates // 5) == 0:
+                    self.display.say(f"  update {update}/{updates}  loss {loss:.3f}")
+
+    def _reinforce(self, done: int) -> None:
+        if done >= self.last_step:
+            return
+        recipe, plan = self.recipe, self.plan
+        with ExitStack() as stack:
+            sampling = plan.model.sampling(self.learner.weights, max(done, 0))
+            policy, self.sampler = stack.enter_context(sampling)
+            self._usage = policy.usage
+            self.rollouts = stack.enter_context(Rollouts(recipe, plan.mixture, policy, plan.agent))
+            runner = self.rollouts.runner
+            if recipe.max_steps_off_policy == 0 and not recipe.agent:
+                runner.on_active = self.sampler.expect
+            self.rollouts.on_tick = lambda: self.display.update(
+                note=f"{runner.unfinished} rollouts open"
+            )
+            scheduler = Scheduler(self.rollouts, max(done, 0))
+            stack.enter_context(self.display.bar("RL", self.last_step))
+            for step in range(done + 1, self.last_step + 1):
+                self._step(step, scheduler)
+                self.display.update(step)
+
+    def _step(self, step: int, scheduler: Scheduler) -> None:
+        recipe, row = self.recipe, dict[str, Any](step=step)
+        started = time.monotonic()
+        if step > 0:
+            with _timed(row, "rollout"):
+                groups = scheduler.batch(step)
+            self._keep_episodes("train", step, groups)
+            with _timed(row, "policy_update"):
+                row |= self._learn(step, groups)
+            self.sampler.publish(self.learner.weights, step)
+        due = step % recipe.val_every == 0 or step == self.last_step
+        if due and (tasks := self.plan.mixture.tasks("val")[: recipe.max_eval_tasks]):
+            with _timed(row, "eval"):
+                groups = self.rollouts.run(
+                    tasks, recipe.eval_group_size, recipe.eval_sampling, "val"
+                )
+            self._keep_episodes("val", step, groups)
+            row |= metrics.prefixed("val/", metrics.validation_metrics(recipe, groups))
+            # An empty cache makes the next step the same whether or not this one validated.
+            self.sampler.publish(self.learner.weights, step)
+
+        state = step, self.learner.trainable, self.learner.optimizer_state
+        if saving := due or step % recipe.save_every == 0:
+            with _timed(row, "save_checkpoint"):
+                self.checkpoints.save(*state)
+        if step > 0:
+            row["timing_s/step"] = time.monotonic() - started
+            row |= self._bill(row["usage/train_tokens"])
+        else:
+            row = {name: value for name, value in row.items() if not name.startswith("timing_s/")}
+        self.folder.append_metrics(row)
+        self._unsaved = None if saving else state
+        self._announce(row)
+        saved = self.checkpoints.steps()
+        self.checkpoints.keep({0, *saved[-2:], best_step(self.rows, saved) or 0})
+
+    def _learn(self, step: int, groups: Sequence[Group]) -> Metrics:
+        recipe = self.recipe
+        batch = build_batch(
+            recipe, [[episode.trajectory() for episode in group] for group in groups]
+        )
+        update = self.learner.step(
+            batch.trained, self.plan.objective, recipe.learning_rate, recipe.temperature
+        )
+        earlier = [
+            row.get("training/update_skipped") for row in self.rows[1 - MAX_SKIPPED_IN_A_ROW :]
+        ]
+        if update["update_skipped"] and all(earlier):
+            raise RunError(
+                f"{MAX_SKIPPED_IN_A_ROW} updates in a row were not finite, and were not applied."
+            )
+        size, mixture = recipe.global_batch_size, self.plan.mixture
+        drawn = min(step * size, count_draws(recipe, mixture))
+        return metrics.training_metrics(recipe, groups, batch, step - 1) | {
+            **metrics.prefixed("training/", update),
+            "training/global_step": step,
+            "training/epoch": drawn / len(mixture.tasks("train")),
+            "rollout/replaced_groups": len(groups) - (drawn - (step - 1) * size),
+            "usage/train_tokens": metrics.count_tokens(batch.trained),
+        }
+
+    def _bill(self, trained: int) -> Metrics:
+        """What the sampler has done since the last step's line."""
+        used = self._usage.copy()
+        new, self._billed = used - self._billed, used
+        return metrics.usage_metrics(self.recipe, {**new, "train": trained})
+
+    def _keep_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
+        write_episodes(self.folder.episodes_path(kind, step), groups)
+        # Failures first, then the groups whose rewards differ most: those are worth reading.
+        ranked = sorted(groups, key=lambda group: (all(e.reward for e in group), is_flat(group)))
+        self.tracker.log_episodes(
+            step, kind, metrics.flatten(ranked)[: self.recipe.traces_per_step]
+        )
+        require_verdicts(self.recipe, groups, f"step {step} ({kind})")
+
+    def _announce(self, row: Metrics) -> None:
+        self.rows.append(row)
+        self.tracker.log_metrics(row["step"], row)
+        self._note_tracker()
+        shown = {
+            "rollout/reward/mean": "reward {:.2f}",
+            "rollout/turns/mean": "turns {:.1f}",
+            "timing_s/step": "{:.1f} s",
+            "val/reward/mean": "held-out reward {:.2f}",
+            "val/success_rate": "held-out success {:.1%}",
+        }
+        parts = [form.format(row[name]) for name, form in shown.items() if name in row]
+        self.display.say("  ".join([f"step {row['step']}/{self.last_step}", *parts]))
+        for finding in diagnose(self.recipe, self.rows):
+            if self.findings.setdefault(finding.code, finding) is finding:
+                self.display.finding(finding)
+
+    def _note_tracker(self) -> None:
+        if self.tracker.run_id != self.folder.notes().get("mlflow_run"):
+            self.folder.note(mlflow_run=self.tracker.run_id)
+
+    def _wind_up(self, status: str) -> None:
+        try:
+            if self._unsaved:
+                self.checkpoints.save(*self._unsaved)
+        finally:
+            if lost := self.tracker.close(status):
+                logging.getLogger(__name__).warning("%s. The run's folder has everything.", lost)
+        with suppress(OSError):
+            self._note_tracker()
+            if hasattr(self, "rollouts"):
+                counts = Counter(self.folder.notes().get("rollouts"))
+                counts.update(self.rollouts.runner.counts)
+                self.folder.note(rollouts=dict(counts))
+        if status != "FINISHED" and (saved := saved_steps(self.folder)):
+            self.display.say(
+                f"Step {saved[-1]} is saved in {self.folder.path}. --resume goes on from there."
+            )
+
+
+@contextmanager
+def _timed(row: Metrics, name: str) -> Iterator[None]:
+    started = time.monotonic()
+    yield
+    row[f"timing_s/{name}"] = time.monotonic() - started
+
+
+@contextmanager
+def _terminable() -> Iterator[None]:
+    """Let SIGTERM stop a run as Ctrl-C does."""
+
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,125 @@
+"""What answers a chat call: our own model, or a script."""
+
+import json
+import random
+from collections import Counter
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from mtrl_jax.chat.format import ChatFormat
+from mtrl_jax.chat.messages import reply_key, tool_call
+from mtrl_jax.envs.answers import format_answer
+from mtrl_jax.envs.environment import Script
+from mtrl_jax.errors import UserError
+from mtrl_jax.records import Message, Sample, Sampling, Task, ToolCall, ToolSchema, Turn
+from mtrl_jax.seeds import derive_seed
+
+
+class ContextFull(UserError):
+    """The prompt leaves no room for a reply."""
+
+
+@dataclass(frozen=True)
+class ChatCall:
+    messages: Sequence[Message]
+    tools: Sequence[ToolSchema]
+    sampling: Sampling
+    seed: int
+    """The episode's seed."""
+    number: int = 0
+    """How many calls the episode made before this one."""
+    earlier: Sequence[Turn] = ()
+    task: Task = Task("")
+    on_text: Callable[[str], None] | None = None
+    """Receives the settled start of the reply's content as it grows, on any thread."""
+
+
+Policy = Callable[[ChatCall], Awaitable[Turn]]
+
+
+class TokenSource(Protocol):
+    async def generate(
+        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Any = None
+    ) -> Sample: ...
+
+
+class ModelPolicy:
+    """Renders, samples and parses. Every agent's calls to our model come through here."""
+
+    def __init__(self, chat: ChatFormat, sampler: TokenSource, window: int) -> None:
+        self.chat, self.sampler, self.window = chat, sampler, window
+        self.usage = Counter(prefill=0, cached=0, sample=0)
+
+    async def __call__(self, call: ChatCall) -> Turn:
+        prompt = self.chat.encode_prompt(call.messages, call.tools, _sampled_ids(call))
+        if len(prompt) >= self.window:
+            raise ContextFull(
+                f"The prompt has {len(prompt)} tokens, and max_sequence_length is {self.window}."
+            )
+        cap = min(call.sampling.max_tokens, self.window - len(prompt))
+        has_tools, stop = bool(call.tools), call.sampling.stop
+
+        def meets_stop(ids: Sequence[int]) -> bool:
+            return bool(stop) and any(map(self.chat.decode(ids).__contains__, stop))
+
+        def watch(ids: Sequence[int]) -> bool:
+            if call.on_text:
+                call.on_text(self.chat.settled_content(ids, has_tools, stop))
+            return meets_stop(ids)
+
+        seed = derive_seed(call.seed, call.number)
+        sample = await self.sampler.generate(
+            prompt, replace(call.sampling, max_tokens=cap), seed, watch
+        )
+        cached = sample.cached_tokens
+        self.usage.update(prefill=len(prompt) - cached, cached=cached, sample=len(sample.ids))
+        reply = self.chat.parse_reply(sample.ids, has_tools, stop)
+        for index, requested in enumerate(reply.get("tool_calls", ())):
+            requested["id"] = f"call_{derive_seed(seed, index):x}"
+        truncated = sample.ids[-1] not in self.chat.stop_ids and not meets_stop(sample.ids)
+        return Turn(call.messages, reply, truncated, sample)
+
+
+def scripted_policy(script_for: Callable[[Task], Script]) -> Policy:
+    """A script as a policy. It is run again from the start for each call, so it keeps no state."""
+
+    async def reply(call: ChatCall) -> Turn:
+        steps = script_for(call.task)(call.task, random.Random(call.seed))
+        roles = [message["role"] for message in call.messages]
+        heard = [call.messages[i + 1] for i, role in enumerate(roles[:-1]) if role == "assistant"]
+        try:
+            action: Any = next(steps) if isinstance(steps, Generator) else steps
+            for message in heard:
+                action = steps.send(_parsed(message))
+        except StopIteration as stop:
+            action = stop.value
+        return Turn(call.messages, _as_message(action, f"call_{len(heard)}"))
+
+    return reply
+
+
+def _sampled_ids(call: ChatCall) -> dict[int, Sequence[int]]:
+    """For each assistant message that we wrote ourselves, the ids that it was sampled as."""
+    written: dict[Any, Sequence[int]] = {}
+    for turn in call.earlier:
+        if turn.sample:
+            key = reply_key(turn.reply)
+            written[key] = written[len(turn.messages), key] = turn.sample.ids
+    replies = {i: reply_key(m) for i, m in enumerate(call.messages) if m["role"] == "assistant"}
+    return {i: written.get((i, key), written[key]) for i, key in replies.items() if key in written}
+
+
+def _parsed(message: Message) -> Any:
+    try:
+        return json.loads(message["content"]) if message["role"] == "tool" else message["content"]
+    except ValueError:
+        return message["content"]
+
+
+def _as_message(action: Any, call_id: str) -> Message:
+    if isinstance(action, ToolCall):
+        calls = [tool_call(action.name, action.arguments, call_id)]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+    text = format_answer(action) if isinstance(action, Mapping) else action
+    return {"role": "assistant", "content": "" if text is None else str(text)}

@@ -1,0 +1,156 @@
+"""The recorder: an agent's handle on one episode. And the built-in agent."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, clean_messages, clean_tools
+from mtrl_jax.envs.calling import call
+from mtrl_jax.envs.environment import Environment, World
+from mtrl_jax.envs.tools import Tool, is_outage, output_text
+from mtrl_jax.errors import suggest
+from mtrl_jax.records import Ending, Episode, Message, Sampling, Task, ToolResult, ToolSchema, Turn
+from mtrl_jax.rollouts.policies import ChatCall, ContextFull, Policy
+
+UNKNOWN_TOOL = "No tool is named"
+
+
+class EpisodeOver(BaseException):
+    """A budget is spent. Not an Exception, so that an agent's own retry loop lets it pass."""
+
+
+class Rollout:
+    """What an agent, `async def agent(rollout)`, is given.
+
+    `task` is the task, `messages` the opening messages and `tools` the environment's tool schemas.
+    """
+
+    def __init__(
+        self, task: Task, policy: Policy, sampling: Sampling, max_turns: int, seed: int
+    ) -> None:
+        self.task, self.sampling = task, sampling
+        self.messages: list[Message] = []
+        self.tools: list[ToolSchema] = []
+        self._policy, self._max_turns, self._seed = policy, max_turns, seed
+        self._world: World | None = None
+        self._toolbox: dict[str, Tool] = {}
+        self._turns: list[Turn] = []
+        self._results: list[ToolResult] = []
+        self._ending: Ending = "finished"
+        self._calls = self._open_calls = 0
+
+    async def chat(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[ToolSchema] | None = None,
+        *,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Message:
+        """One turn: the policy's reply. At the turn or context limit, this ends the agent."""
+        turn = await self._record(
+            messages, self.tools if tools is None else tools, max_tokens, stop
+        )
+        return copy.deepcopy(turn.reply)
+
+    async def run_tool(self, requested: Mapping[str, Any]) -> Message:
+        """The tool message that answers one of a reply's `tool_calls`."""
+        name, arguments = requested["function"]["name"], call_arguments(requested)
+        turn, started = len(self._turns) - 1, time.time()
+        try:
+            if name == INVALID_CALL or arguments is None:
+                raise ValueError("A tool call is one JSON object with a name and its arguments.")
+            if name not in self._toolbox:
+                raise ValueError(f"{UNKNOWN_TOOL} '{name}'. {suggest(name, self._toolbox)}")
+            output = await call(self._toolbox[name].run, copy.deepcopy(arguments))
+            text, is_error = output_text(output), False
+        except Exception as error:
+            if is_outage(error):
+                raise
+            text, is_error = f"Error: {error}".strip(), True
+        result = ToolResult(turn, name, arguments or {}, text, is_error, started, time.time())
+        self._results.append(result)
+        return {"role": "tool", "tool_call_id": requested.get("id", ""), "content": text}
+
+    async def respond(self, reply: Message) -> Message | None:
+        """The world's answer to a reply without tool calls, or None when the episode is done."""
+        if self._world is None or type(self._world).respond is World.respond:
+            return None
+        text = await call(self._world.respond, reply["content"])
+        return None if text is None else {"role": "user", "content": str(text)}
+
+    async def _open(self, environment: Environment) -> None:
+        self._world = world = await call(environment.world, self.task, if_abandoned=_close)
+        self._toolbox = await call(environment.toolbox, world)
+        self.messages = environment.opening(self.task)
+        self.tools = [tool.schema for tool in self._toolbox.values()]
+
+    async def _record(
+        self,
+        messages: Any,
+        tools: Any,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        on_text: Callable[[str], None] | None = None,
+    ) -> Turn:
+        # Temperature and top-p stay the job's, or the learner's ratio would not start at 1.
+        cap = min(max_tokens or self.sampling.max_tokens, self.sampling.max_tokens)
+        sampling = replace(self.sampling, max_tokens=cap, stop=stop)
+        asked = clean_messages(messages), clean_tools(tools), sampling
+        if len(self._turns) + self._open_calls >= self._max_turns:
+            self._ending = "turn_cap"
+            raise EpisodeOver
+        request = ChatCall(*asked, self._seed, self._calls, self._turns, self.task, on_text)
+        self._calls += 1
+        self._open_calls += 1
+        started = time.time()
+        try:
+            turn = await self._policy(request)
+        except ContextFull:
+            if not self._turns:
+                raise
+            self._ending = "context_full"
+            raise EpisodeOver from None
+        finally:
+            self._open_calls -= 1
+        self._turns.append(replace(turn, started=started, ended=time.time()))
+        return self._turns[-1]
+
+    def _episode(self) -> Episode:
+        results = self._results or _results_in(self._turns)
+        return Episode(self.task, tuple(self._turns), tuple(results), self._ending)
+
+
+async def tool_agent(rollout: Rollout) -> None:
+    """Ask, run the tools that were called, and ask again, until a reply calls none."""
+    messages = rollout.messages
+    while True:
+        reply = await rollout.chat(messages)
+        messages.append(reply)
+        if "tool_calls" in reply:
+            messages += [await rollout.run_tool(requested) for requested in reply["tool_calls"]]
+        elif answer := await rollout.respond(reply):
+            messages.append(answer)
+        else:
+            return
+
+
+def _close(world: World) -> Any:
+    return world.close()
+
+
+def _results_in(turns: Sequence[Turn]) -> Iterator[ToolResult]:
+    """The calls of an agent that runs its own tools, as far as later prompts show them."""
+    outputs = {
+        message.get("tool_call_id"): (message["content"], turn.started)
+        for turn in reversed(turns)
+        for message in turn.messages
+    }
+    for index, turn in enumerate(turns):
+        for requested in turn.reply.get("tool_calls", ()):
+            name, arguments = requested["function"]["name"], call_arguments(requested) or {}
+            text, seen = outputs.get(requested["id"], ("", turn.ended))
+            is_error = name == INVALID_CALL or text.startswith("Error")
+            yield ToolResult(index, name, arguments, text, is_error, turn.ended, seen)

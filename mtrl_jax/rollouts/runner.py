@@ -1,0 +1,135 @@
+"""Episodes from start to verdict, under a concurrency limit, a deadline and retries."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mtrl_jax.envs.calling import call
+from mtrl_jax.envs.environment import Environment, World
+from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.envs.verdicts import as_reward, as_score
+from mtrl_jax.errors import describe
+from mtrl_jax.recipe import Recipe
+from mtrl_jax.records import Episode, Group, Sampling, Task
+from mtrl_jax.rollouts.policies import Policy
+from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
+from mtrl_jax.seeds import derive_seed
+
+FIRST_BACKOFF_S = 0.25
+LONGEST_BACKOFF_S = 30.0
+TEARDOWN_S = 10.0
+
+Agent = Callable[[Rollout], Awaitable[Any]]
+"""Plays an episode. What it returns, unless that is None, is the reward."""
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, recipe: Recipe, mixture: Mixture, policy: Policy, agent: Agent) -> None:
+        self.recipe, self.mixture, self.policy, self.agent = recipe, mixture, policy, agent
+        self.counts = Counter(started=0, finished=0, failed=0, timed_out=0, cancelled=0)
+        """Attempts: each one that started ends under exactly one of the other names."""
+        self.unfinished = self.delivered = 0
+        self.on_active: Callable[[int], None] = lambda episodes: None
+        """Told how many episodes can be running, whenever that changes."""
+        self._slots = asyncio.Semaphore(recipe.rollout_max_concurrency)
+
+    async def groups(
+        self, tasks: Sequence[Task], size: int, sampling: Sampling, *purpose: int | str
+    ) -> list[Group]:
+        """`size` episodes of each task. Their randomness comes from the seed and `purpose`."""
+        self._count_unfinished(len(tasks) * size)
+        episodes = await asyncio.gather(
+            *(
+                self._episode(task, sampling, derive_seed(self.recipe.seed, *purpose, draw, member))
+                for draw, task in enumerate(tasks)
+                for member in range(size)
+            )
+        )
+        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+    def _count_unfinished(self, change: int) -> None:
+        self.unfinished += change
+        self.on_active(min(self.unfinished, self.recipe.rollout_max_concurrency))
+
+    async def _episode(self, task: Task, sampling: Sampling, seed: int) -> Episode:
+        try:
+            for retry in range(self.recipe.rollout_max_retries + 1):
+                if retry:
+                    await asyncio.sleep(
+                        min(FIRST_BACKOFF_S * 2 ** min(retry - 1, 20), LONGEST_BACKOFF_S)
+                    )
+                    seed = derive_seed(seed, "retry")
+                async with self._slots:
+                    rollout = Rollout(task, self.policy, sampling, self.recipe.max_turns, seed)
+                    episode = await self._attempt(rollout)
+                if episode.ending not in ("failed", "timed_out"):
+                    break
+            self.delivered += 1
+            return episode
+        finally:
+            self._count_unfinished(-1)
+
+    async def _attempt(self, rollout: Rollout) -> Episode:
+        self.counts["started"] += 1
+        state, timeout = "cancelled", self.recipe.rollout_timeout
+        work = asyncio.create_task(self._play(rollout, self.mixture.parts[rollout.task.env]))
+        try:
+            # Unlike a timeout, this returns on time even if the work ignores being cancelled.
+            await asyncio.wait([work], timeout=timeout)
+            if not work.done():
+                cause = f"No verdict within rollout_timeout ({timeout:g} s)."
+                episode = replace(rollout._episode(), ending="timed_out", error=cause)
+            elif work.cancelled():
+                episode = replace(rollout._episode(), ending="failed", error="CancelledError")
+            else:
+                episode = work.result()
+            state = episode.ending if episode.ending in ("failed", "timed_out") else "finished"
+            return episode
+        finally:
+            work.cancel()
+            self.counts[state] += 1
+            await _tear_down(rollout._world)
+
+    async def _play(self, rollout: Rollout, environment: Environment) -> Episode:
+        given = None
+        try:
+            await rollout._open(environment)
+            try:
+                given = await self.agent(rollout)
+            except* EpisodeOver:
+                pass
+            if not rollout._turns:
+                raise ValueError("The agent finished without calling the model.")
+        except (Exception, SystemExit) as error:
+            return replace(rollout._episode(), ending="failed", error=describe(error))
+        return await _judge(rollout._episode(), environment, rollout._world, given)
+
+
+async def _judge(episode: Episode, environment: Environment, world: Any, given: Any) -> Episode:
+    """A reward that fails is not retried: that would favour the episodes that it can judge."""
+    live = replace(episode, world=world)
+    try:
+        score = as_score(await call(environment.score, live)) if environment.score else None
+    except Exception as error:
+        return replace(episode, error=f"The scorer failed. {describe(error)}")
+    try:
+        if given is None and environment.reward:
+            given = await call(environment.reward, live)
+        return replace(episode, score=score, reward=as_reward(given, len(episode.turns)))
+    except Exception as error:
+        return replace(episode, score=score, error=f"No reward. {describe(error)}")
+
+
+async def _tear_down(world: World | None) -> None:
+    if world is None or getattr(world.close, "__func__", None) is World.close:
+        return
+    closing = asyncio.ensure_future(call(world.close))
+    await asyncio.wait([closing], timeout=TEARDOWN_S)
+    if not closing.done() or closing.exception():
+        cause = describe(closing.exception() or TimeoutError()) if closing.done() else "it hangs"
+        log.warning("Closing the world of task %s failed: %s", world.task.id, cause)
