@@ -131,9 +131,7 @@ class Episode:
     task: Task
     turns: Sequence[Turn] = ()
     tool_results: Sequence[ToolResult] = ()
-    ending: Metrics = dict[str, Any]
-
-Ending = "finished"
+    ending: Ending = "finished"
     reward: Reward | None = None
     score: Score | None = None
     error: str = ""
