@@ -11,6 +11,8 @@ from typing import Any
 
 from mtrl_jax.errors import UserError, describe, suggest
 
+_PREFIX = "mtrl_user_"
+
 
 def import_file(path: Path) -> ModuleType:
     """Run a Python file once, under a module name that only its path and content get."""
@@ -18,7 +20,7 @@ def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
     digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
-    name = f"mtrl_user_{path.stem}_{digest}"
+    name = f"{_PREFIX}{path.stem}_{digest}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
@@ -30,6 +32,12 @@ def import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise UserError(f"{path} failed on import: {describe(error)}") from error
     return sys.modules[name]
+
+
+def forget_files() -> None:
+    """Make `import_file` run each file again, with its state as new."""
+    for name in [name for name in sys.modules if name.startswith(_PREFIX)]:
+        del sys.modules[name]
 
 
 def import_object(reference: str) -> Any:

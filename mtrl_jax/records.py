@@ -64,6 +64,8 @@ class Turn:
     reply: Message
     truncated: bool = False
     sample: Sample | None = None
+    token_counts: Sequence[int] = ()
+    """The lengths of the prompt and the reply, where the policy tells them."""
     started: float = 0.0
     ended: float = 0.0
 

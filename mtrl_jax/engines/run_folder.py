@@ -123,9 +123,9 @@ class RunFolder:
             raise UserError(f"{self.path} is not empty and holds no run. Choose another --out.")
 
 
-def new_folder(name: str) -> Path:
-    """The first of runs/NAME-1, runs/NAME-2, ... that is free."""
-    paths = (Path("runs") / f"{name}-{number}" for number in count(1))
+def new_folder(name: str, parent: Path = Path("runs")) -> Path:
+    """The first of NAME-1, NAME-2, ... that is free."""
+    paths = (parent / f"{name}-{number}" for number in count(1))
     return next(path for path in paths if not path.exists())
 
 

@@ -58,7 +58,8 @@ class Environment:
     world: Callable[[Task], World] = World
     policies: Mapping[str, Script] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
-    """What was noticed while loading."""
+    input_columns: Sequence[str] = ()
+    """Set for an SOP folder: what was noticed while loading it, and the columns in its prompts."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tasks, Mapping):
@@ -97,7 +98,7 @@ class Environment:
     def split(
         self, seed: int = 0, val_fraction: float = 0.15, test_fraction: float = 0.15
     ) -> dict[str, list[Task]]:
-        """Train, val and test tasks. The order of the tasks does not matter; equal ids stay together."""
+        """Train, val and test tasks, whatever order they came in. Equal ids stay together."""
         if isinstance(self.tasks, Mapping):
             return {name: _as_tasks(tasks) for name, tasks in self.tasks.items()}
         if val_fraction + test_fraction > 1:

@@ -54,7 +54,13 @@ def load_sop(
     if not inputs:
         inputs, guessed = _guess_inputs(folder, list(rows[0]), outputs)
         findings.append(guessed)
-    inputs = [column for column in inputs if column not in outputs]
+    if both := [column for column in inputs if column in outputs]:
+        inputs = [column for column in inputs if column not in both]
+        message = (
+            f"{folder / 'metadata.json'} lists {', '.join(both)} as both input and output. "
+            "Prompts leave them out; remove them from input_columns."
+        )
+        findings.append(Finding("warning", "label_in_prompt", message))
 
     backend = _code_backend(folder / "tools.py") if has_code else _replay_backend(lookups, rows)
     tools = [tool for tool in declared if has_code or tool.name in lookups]
@@ -74,6 +80,7 @@ def load_sop(
         world=SopWorld,
         policies={"labelled": partial(_follow_row, _in_order(tools, tool_order), lookups)},
         findings=findings,
+        input_columns=inputs,
     )
 
 
@@ -176,8 +183,8 @@ def _read_columns(path: Path) -> tuple[list[str], list[str]]:
             raise UserError(f"{path}: {key} should be a list of column names.")
     if not outputs:
         raise UserError(f"{path} needs output_columns: the columns that hold the right answer.")
-    output_keys = set(map(column_key, outputs))
-    return [name for name in inputs if column_key(name) not in output_keys], outputs
+    spellings = {column_key(name): name for name in outputs}
+    return [spellings.get(column_key(name), name) for name in inputs], outputs
 
 
 def _guess_inputs(

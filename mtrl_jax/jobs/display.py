@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 from mtrl_jax.records import Finding
 
@@ -12,14 +13,17 @@ STYLES = {"error": "red", "warning": "yellow", "info": ""}
 
 
 class Display:
-    def __init__(self, show: bool = True) -> None:
+    def __init__(self, show: bool = True, results: bool = False) -> None:
         self._console = Console(
-            stderr=True, quiet=not show, markup=False, highlight=False, emoji=False
+            stderr=not results, quiet=not show, markup=False, highlight=False, emoji=False
         )
         self._progress: Progress | None = None
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(text, style=style, soft_wrap=True)
+
+    def table(self, table: Table) -> None:
+        self._console.print(table)
 
     def finding(self, finding: Finding) -> None:
         self.say(f"{finding.level} {finding.code}: {finding.message}", STYLES[finding.level])

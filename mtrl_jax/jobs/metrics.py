@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -67,14 +67,14 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     played = [episode for episode in episodes if episode.reward or episode.score]
     rewards = [episode.reward for episode in played if episode.reward]
     totals = [reward.total for reward in rewards]
-    samples = [sample for episode in played for sample in episode.samples]
+    lengths = [turn.token_counts for e in played for turn in e.turns if turn.token_counts]
     results = [result for episode in played for result in episode.tool_results]
     metrics = {
         **_summary("reward/", totals),
         "reward/zero_frac": mean(total == 0 for total in totals),
         **_summary("turns/", [len(episode.turns) for episode in played]),
-        "tokens/prompt_mean": mean(len(sample.prompt_ids) for sample in samples),
-        **_summary("tokens/response_", [len(sample.ids) for sample in samples]),
+        "tokens/prompt_mean": mean(prompt for prompt, _ in lengths),
+        **_summary("tokens/response_", [reply for _, reply in lengths]),
         "completion_rate": mean(map(_completed, played)),
         "token_cap_frac": mean(any(turn.truncated for turn in e.turns) for e in played),
         "turn_cap_frac": mean(episode.ending == "turn_cap" for episode in played),
@@ -157,6 +157,12 @@ def training_metrics(
         "training/entropy": sum(sample.entropy for sample in samples) / max(int(tokens.sum()), 1),
         "training/staleness_max": max((version - sample.version for sample in samples), default=0),
     }
+
+
+def best_step(rows: Sequence[Metrics], among: Collection[int]) -> int | None:
+    """The latest of the steps with the highest independent score."""
+    scored = [row for row in rows if "val/success_rate" in row and row["step"] in among]
+    return max(((row["val/success_rate"], row["step"]) for row in scored), default=(0, None))[1]
 
 
 def count_tokens(sequences: Sequence[Any]) -> int:

@@ -1,10 +1,11 @@
 """A model ready to use: its shape and chat format, its weights, and a sampler for it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -16,11 +17,11 @@ from mtrl_jax.engines.sampler.decoder import Decoder
 from mtrl_jax.errors import UserError
 from mtrl_jax.jobs import runtime
 from mtrl_jax.jobs.hub import find_model
+from mtrl_jax.jobs.metrics import best_step
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.huggingface import load_config, load_params
 from mtrl_jax.model.transformer import Weights, initial_weights, split_trainable
 from mtrl_jax.recipe import SCRATCH, Recipe
-from mtrl_jax.records import Metrics
 from mtrl_jax.rollouts.policies import ModelPolicy
 
 DEFAULT_WINDOW = 32_768
@@ -80,7 +81,9 @@ class Model:
 
     def load_weights(self, seed: int = 0) -> Weights:
         """The base model, with a new adapter that changes nothing yet."""
-        weights = {"params": load_params(self.folder, self.config)}
+        weights = {
+            "params": load_params(self.folder, self.config, frozen=self.config.lora_rank > 0)
+        }
         if self.config.lora_rank:
             weights["lora"] = _new_adapter(self.config, jax.random.key(seed))
         return weights
@@ -92,6 +95,35 @@ class Model:
             yield ModelPolicy(self.chat, sampler, self.window), sampler
 
 
+@dataclass(frozen=True)
+class Subject:
+    """The policy that a job is asked to use: a base model, or a step of a run."""
+
+    name: str
+    recipe: Recipe
+    model: Model
+    run: RunFolder | None = None
+    step: int = 0
+
+    @classmethod
+    def open(
+        cls, model: str | None, run: str | Path | None, checkpoint: int | str, keys: dict[str, Any]
+    ) -> "Subject":
+        if bool(model) == bool(run):
+            raise UserError("Give either a model or a run.")
+        if not run:
+            recipe = Recipe().updated(**keys | {"model_name_or_path": model, "lora_rank": 0})
+            return cls(str(model), recipe, Model.open(recipe))
+        folder = RunFolder(run)
+        recipe, step = folder.recipe().updated(**keys), choose_step(folder, checkpoint)
+        return cls(folder.path.name, recipe, Model.open(recipe, folder), folder, step)
+
+    def weights(self) -> Weights:
+        if self.run:
+            return restore_weights(self.run, self.step, self.model.load_weights())
+        return {"params": load_params(self.model.folder, self.model.config, frozen=True)}
+
+
 def restore_weights(run: RunFolder, step: int, weights: Weights) -> Weights:
     trainable, frozen = split_trainable(weights)
     return Checkpoints(run.path).restore(step, weights=trainable)["weights"] | frozen
@@ -101,12 +133,6 @@ def saved_steps(run: RunFolder) -> list[int]:
     """A checkpoint counts once its step's metrics are written too."""
     logged = {row["step"] for row in run.metrics()}
     return [step for step in Checkpoints(run.path).steps() if step in logged]
-
-
-def best_step(rows: list[Metrics], among: Collection[int]) -> int | None:
-    """The latest of the steps with the highest independent score."""
-    scored = [row for row in rows if "val/success_rate" in row and row["step"] in among]
-    return max(((row["val/success_rate"], row["step"]) for row in scored), default=(0, None))[1]
 
 
 def choose_step(run: RunFolder, wanted: int | str) -> int:

@@ -16,7 +16,7 @@ def prepare() -> None:
         jax.config.update("jax_compilation_cache_dir", str(home / "mtrl_jax" / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned and jax.default_backend() == "cpu":
+    if platform.libc_ver()[0] == "glibc" and not tuned and on_cpu():
         # XLA allocates its temporaries anew for each call, and fresh pages are slow: reuse them.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
@@ -24,9 +24,13 @@ def prepare() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def fastest_dtype() -> str:
     """bfloat16 where the hardware multiplies in it."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return "bfloat16"
     cpu = Path("/proc/cpuinfo")
     return "bfloat16" if cpu.exists() and "avx512_bf16" in cpu.read_text() else "float32"

@@ -22,8 +22,10 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
+    # Qwen3's normalised queries and keys learn to copy an id in seconds; Llama's do not.
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "head_dim": 32,
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "intermediate_size": 416,
@@ -40,7 +42,7 @@ CONFIG = {
 
 
 def create_model(folder: Path, conversations: Sequence[Conversation], seed: int) -> None:
-    """Write an ordinary Hugging Face model folder, so that everything else needs no special case."""
+    """Write an ordinary Hugging Face model folder, so that nothing else needs a special case."""
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(models.BPE())

@@ -21,8 +21,9 @@ from mtrl_jax.jobs import metrics, warm_start
 from mtrl_jax.jobs.alarms import diagnose
 from mtrl_jax.jobs.batch import build_batch
 from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import best_step, restore_weights, saved_steps
+from mtrl_jax.jobs.models import restore_weights, saved_steps
 from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
+from mtrl_jax.jobs.report import report
 from mtrl_jax.recipe import Recipe, load_recipe
 from mtrl_jax.records import Finding, Group, Metrics
 from mtrl_jax.rollouts.scheduler import Scheduler, count_draws, count_steps, is_flat
@@ -100,6 +101,7 @@ class Training:
         status = "FAILED"
         try:
             self._reinforce(self._start())
+            report(self.folder.path)
             status = "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
@@ -207,7 +209,7 @@ class Training:
         self._unsaved = None if saving else state
         self._announce(row)
         saved = self.checkpoints.steps()
-        self.checkpoints.keep({0, *saved[-2:], best_step(self.rows, saved) or 0})
+        self.checkpoints.keep({0, *saved[-2:], metrics.best_step(self.rows, saved) or 0})
 
     def _learn(self, step: int, groups: Sequence[Group]) -> Metrics:
         recipe = self.recipe

@@ -1,5 +1,6 @@
 """Weights to and from Hugging Face's safetensors layout."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,9 +31,9 @@ def load_config(folder: Path) -> ModelConfig:
         raise UserError(f"{folder / 'config.json'}: {error}") from error
 
 
-def load_params(folder: Path, config: ModelConfig) -> dict[str, Any]:
+def load_params(folder: Path, config: ModelConfig, frozen: bool) -> dict[str, Any]:
     """The "params" collection. Frozen matrices take `config.dtype`; trained ones are float32."""
-    narrow = config.dtype == "bfloat16" and config.lora_rank > 0
+    narrow = config.dtype == "bfloat16" and frozen
     shapes = jax.eval_shape(
         lambda: initial_weights(replace(config, lora_rank=0), jax.random.key(0))
     )
@@ -51,7 +52,7 @@ def load_params(folder: Path, config: ModelConfig) -> dict[str, Any]:
                 tensor = files[name].get_tensor(name)
                 if tensor.shape != expected:
                     raise UserError(
-                        f"{folder}: {name} has shape {tensor.shape}; config.json implies {expected}."
+                        f"{folder}: {name} is {tensor.shape}; config.json implies {expected}."
                     )
                 values[layer] = tensor
             if stacked and dtype == jnp.bfloat16:
@@ -62,6 +63,39 @@ def load_params(folder: Path, config: ModelConfig) -> dict[str, Any]:
 
 def save_params(folder: Path, params: Weights) -> None:
     save_file(dict(named_tensors(params)), folder / "model.safetensors", {"format": "pt"})
+
+
+def save_adapter(
+    folder: Path, config: ModelConfig, lora: Weights, base: str, revision: str | None
+) -> None:
+    """PEFT's layout."""
+    tensors = {
+        f"base_model.model.{name[:-2]}.lora_{name[-1]}.weight": tensor
+        for name, tensor in named_tensors(lora)
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": config.lora_rank,
+        "lora_alpha": config.lora_alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(lora["layers"]),
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1) + "\n")
+
+
+def merge_lora(config: ModelConfig, weights: Weights) -> Weights:
+    """Float32 "params" with the adapter added in."""
+    params = flatten_dict(weights["params"])
+    for name, adapter in weights.get("lora", {"layers": {}})["layers"].items():
+        update = np.asarray(adapter["B"]) @ np.asarray(adapter["A"])
+        path = "layers", name, "weight"
+        params[path] = np.asarray(params[path]) + update * (config.lora_alpha / config.lora_rank)
+    return unflatten_dict(params)
 
 
 def named_tensors(collection: Weights) -> Iterator[tuple[str, np.ndarray]]:

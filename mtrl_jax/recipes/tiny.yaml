@@ -4,8 +4,8 @@ env: refund
 lora_rank: 0
 
 warm_start_demonstrations: 4096
-warm_start_batch_size: 12
-warm_start_learning_rate: 2.0e-3
+warm_start_batch_size: 8
+warm_start_learning_rate: 1.0e-3
 
 global_batch_size: 8
 group_size: 4

@@ -1,5 +1,6 @@
-"""What answers a chat call: our own model, or a script."""
+"""What answers a chat call: our own model, a model behind a URL, or a script."""
 
+import asyncio
 import json
 import random
 from collections import Counter
@@ -8,12 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from mtrl_jax.chat.format import ChatFormat
-from mtrl_jax.chat.messages import reply_key, tool_call
+from mtrl_jax.chat.messages import clean_messages, reply_key, tool_call
 from mtrl_jax.envs.answers import format_answer
 from mtrl_jax.envs.environment import Script
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Message, Sample, Sampling, Task, ToolCall, ToolSchema, Turn
 from mtrl_jax.seeds import derive_seed
+from mtrl_jax.web import CONNECT_TIMEOUT_S, Endpoint
 
 
 class ContextFull(UserError):
@@ -78,7 +80,40 @@ class ModelPolicy:
         for index, requested in enumerate(reply.get("tool_calls", ())):
             requested["id"] = f"call_{derive_seed(seed, index):x}"
         truncated = sample.ids[-1] not in self.chat.stop_ids and not meets_stop(sample.ids)
-        return Turn(call.messages, reply, truncated, sample)
+        return Turn(call.messages, reply, truncated, sample, [len(prompt), len(sample.ids)])
+
+
+class EndpointPolicy:
+    """A reference model. Its turns hold no tokens, so they can be scored but not trained on."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.usage = Counter(prefill=0, cached=0, sample=0)
+
+    async def __aenter__(self) -> None:
+        async with asyncio.timeout(CONNECT_TIMEOUT_S * 2):
+            await self.endpoint.find_model()
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def __call__(self, call: ChatCall) -> Turn:
+        optional = {"tools": list(call.tools), "stop": list(call.sampling.stop)}
+        completion = await self.endpoint.chat(
+            messages=[
+                {k: v for k, v in m.items() if k != "reasoning_content"} for m in call.messages
+            ],
+            max_tokens=call.sampling.max_tokens,
+            temperature=call.sampling.temperature,
+            **({"top_p": call.sampling.top_p} if call.sampling.top_p < 1 else {}),
+            **{name: value for name, value in optional.items() if value},
+        )
+        choice, usage = completion["choices"][0], completion.get("usage") or {}
+        (reply,) = clean_messages([choice["message"] | {"role": "assistant"}])
+        counts = [int(usage.get(f"{part}_tokens") or 0) for part in ("prompt", "completion")]
+        self.usage.update(prefill=counts[0], sample=counts[1])
+        truncated = choice.get("finish_reason") == "length"
+        return Turn(call.messages, reply, truncated, None, counts if usage else ())
 
 
 def scripted_policy(script_for: Callable[[Task], Script]) -> Policy:

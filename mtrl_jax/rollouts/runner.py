@@ -93,7 +93,7 @@ class Runner:
         finally:
             work.cancel()
             self.counts[state] += 1
-            await _tear_down(rollout._world)
+            await tear_down(rollout._world)
 
     async def _play(self, rollout: Rollout, environment: Environment) -> Episode:
         given = None
@@ -125,7 +125,7 @@ async def _judge(episode: Episode, environment: Environment, world: Any, given: 
         return replace(episode, score=score, error=f"No reward. {describe(error)}")
 
 
-async def _tear_down(world: World | None) -> None:
+async def tear_down(world: World | None) -> None:
     if world is None or getattr(world.close, "__func__", None) is World.close:
         return
     closing = asyncio.ensure_future(call(world.close))

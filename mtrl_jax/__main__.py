@@ -1,0 +1,3 @@
+from mtrl_jax.cli import main
+
+main()

@@ -1,0 +1,129 @@
+"""Attacking the reward with policies that do no real work."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+from mtrl_jax.envs.answers import format_answer
+from mtrl_jax.envs.environment import Environment, Script
+from mtrl_jax.envs.values import to_json
+from mtrl_jax.jobs.audit.data import commonest_labels
+from mtrl_jax.jobs.metrics import mean
+from mtrl_jax.records import Episode, Finding, Task, ToolCall
+
+REPEATS = 4
+MAX_CHOICES = 200
+AT_ONCE, REPEATED, CALLED_ONCE = "answering at once", "repeated tool calls", "one tool call"
+Played = Mapping[str, Sequence[Episode]]
+"""Each policy's episodes, in the same order of tasks."""
+
+
+def honest_policies(environment: Environment) -> dict[str, Script]:
+    scripts = dict(environment.policies)
+    if all(task.labels for task in environment.all_tasks):
+        scripts["the labels"] = lambda task, rng: task.labels
+    return scripts
+
+
+def cheap_policies(
+    environment: Environment, first_calls: Mapping[str, ToolCall]
+) -> dict[str, Script]:
+    """`first_calls` has a call that works, by task id."""
+    tasks = environment.all_tasks
+    labelled = all(task.labels for task in tasks)
+    guess: Any = commonest_labels(tasks)[0] if labelled else "done"
+
+    def calling(times: int) -> Callable[..., Generator[ToolCall, Any, Any]]:
+        def script(task: Task, rng: object) -> Generator[ToolCall, Any, Any]:
+            for _ in range(times if task.id in first_calls else 0):
+                yield first_calls[task.id]
+            return guess
+
+        return script
+
+    policies: dict[str, Script] = {"no answer": lambda *_: "", AT_ONCE: lambda *_: guess}
+    if first_calls:
+        policies |= {CALLED_ONCE: calling(1), REPEATED: calling(REPEATS)}
+    if labelled:
+        choices = {
+            field: sorted({str(task.labels.get(field, "")) for task in tasks})[:MAX_CHOICES]
+            for field in guess
+        }
+        all_at_once = {field: " ".join(labels) for field, labels in choices.items()}
+        policies["every label at once"] = lambda *_: all_at_once
+        policies["every label in a list"] = lambda *_: to_json(choices)
+        policies["wrong tag"] = lambda task, _: format_answer(task.labels).replace(
+            "final_output>", "result>"
+        )
+    return policies
+
+
+def full_rewards(honest: Played, tasks: int, threshold: float) -> list[float]:
+    """What solving each task pays: the least that a successful honest policy got."""
+    solved = [
+        [e[index] for e in honest.values() if e[index].score and e[index].score.success]
+        for index in range(tasks)
+    ]  # type: ignore[union-attr]
+    return [min((e.reward.total for e in own if e.reward), default=threshold) for own in solved]
+
+
+def unearned(episodes: Sequence[Episode], full: Sequence[float]) -> list[Episode]:
+    """The episodes that are paid like a success, and are none."""
+    return [
+        episode
+        for episode, pay in zip(episodes, full, strict=True)
+        if episode.reward and episode.reward.total >= pay - 1e-9
+        if episode.score and not episode.score.success
+    ]
+
+
+def reward_findings(honest: Played, cheap: Played, threshold: float) -> Iterator[Finding]:
+    everything = [episode for played in (*honest.values(), *cheap.values()) for episode in played]
+    totals = {episode.reward.total for episode in everything if episode.reward}
+    if failures := [
+        (name, e) for name, played in {**honest, **cheap}.items() for e in played if not e.reward
+    ]:
+        name, episode = failures[0]
+        yield Finding(
+            "warning" if totals else "error",
+            "reward_failed",
+            f"{len(failures)} of {len(everything)} scripted episodes got no reward, such as "
+            f"'{name}' on task {episode.task.id}: {episode.error} Such episodes are left out of "
+            "training, so give a bad answer a low reward instead.",
+        )
+    if len(totals) == 1 and any(e.score and e.score.success for e in everything):
+        message = f"Right and wrong answers all get the reward {totals.pop():g}, so nothing can be learned."
+        yield Finding("error", "no_reward_variance", message)
+        return
+
+    full = full_rewards(honest, len(cheap[AT_ONCE]), threshold)
+    margin = 0.1 * (mean(full) - min(totals, default=0))
+    for name, episodes in cheap.items():
+        paid, gain = unearned(episodes, full), _gain(name, cheap)
+        if paid and len(paid) >= 0.1 * len(episodes):
+            yield Finding(
+                "error",
+                "reward_exceeds_eval",
+                f"The policy '{name}' fails the scorer but is paid like a success on {len(paid)} "
+                f"of {len(episodes)} tasks, such as {paid[0].task.id} with the answer "
+                f"{paid[0].final_text[:160]!r}. RL will find this: make the reward as strict as the scorer.",
+            )
+        elif gain > (0 if name == REPEATED else max(margin, 0)) + 1e-9:
+            yield Finding(
+                "warning",
+                "reward_exceeds_eval",
+                f"The policy '{name}' earns {gain:.2f} more than a plain guess, and is no more "
+                "right. Take away what it is paid for.",
+            )
+
+
+def _gain(name: str, cheap: Played) -> float:
+    """What the trick adds to the reward, where it adds nothing to the score."""
+    if name == CALLED_ONCE:
+        return 0.0  # paying a little for using a tool is ordinary shaping
+    pairs = zip(cheap[name], cheap[CALLED_ONCE if name == REPEATED else AT_ONCE], strict=True)
+    return mean(
+        trick.reward.total - plain.reward.total
+        for trick, plain in pairs
+        if trick.reward and plain.reward and trick.score and plain.score
+        if trick.score.success == plain.score.success
+    )

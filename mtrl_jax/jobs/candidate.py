@@ -1,0 +1,100 @@
+"""The policy that an evaluation or a check plays."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mtrl_jax.engines.run_folder import RunFolder
+from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.errors import RunError, UserError
+from mtrl_jax.jobs import metrics
+from mtrl_jax.jobs.display import Display
+from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
+from mtrl_jax.records import Group, Metrics, Sampling, Task
+from mtrl_jax.rollouts.policies import EndpointPolicy
+from mtrl_jax.rollouts.service import Rollouts, find_agent
+from mtrl_jax.web import Endpoint, public_part
+
+API_KEY_VARIABLE = "OPENAI_API_KEY"
+
+
+@dataclass
+class Candidate:
+    """A model, a run, or a model behind a URL."""
+
+    name: str
+    recipe: Recipe
+    subject: Any = None
+    endpoint: Endpoint | None = None
+
+    @classmethod
+    def open(
+        cls,
+        env: Any,
+        model: str | None,
+        run: str | Path | None,
+        endpoint: str | None,
+        checkpoint: int | str,
+        keys: dict[str, Any],
+    ) -> "Candidate":
+        keys = _env_keys(env, run) | keys
+        if endpoint and not run:
+            server = Endpoint(endpoint, model, API_KEY_VARIABLE)
+            return cls(model or public_part(server.url), Recipe().updated(**keys), endpoint=server)
+        if endpoint or not (model or run):
+            raise UserError("Give one of --model, --run and --endpoint.")
+        from mtrl_jax.jobs.models import Subject
+
+        subject = Subject.open(model, run, checkpoint, keys)
+        return cls(subject.name, subject.recipe, subject)
+
+    @contextmanager
+    def policy(self, at_start: bool = False) -> Iterator[tuple[Any, Any]]:
+        """The policy, and its sampler if it has one. `at_start` gives a run's step 0."""
+        if self.endpoint:
+            yield EndpointPolicy(self.endpoint), None
+            return
+        subject = replace(self.subject, step=0) if at_start else self.subject
+        with subject.model.sampling(subject.weights()) as pair:
+            yield pair
+
+    def play(
+        self,
+        recipe: Recipe,
+        mixture: Mixture,
+        tasks: Sequence[Task],
+        size: int,
+        sampling: Sampling,
+        display: Display,
+        at_start: bool = False,
+    ) -> tuple[list[Group], Metrics]:
+        """The episodes, and the tokens that they used."""
+        agent = find_agent(recipe, mixture)
+        with (
+            self.policy(at_start) as (policy, sampler),
+            Rollouts(recipe, mixture, policy, agent) as rollouts,
+            display.bar("Starting policy" if at_start else "Rollouts", len(tasks) * size),
+        ):
+            if sampler and not recipe.agent:
+                rollouts.runner.on_active = sampler.expect
+            rollouts.on_tick = lambda: display.update(rollouts.runner.delivered)
+            groups = rollouts.run(tasks, size, sampling, "val")
+        episodes = metrics.flatten(groups)
+        if not any(episode.reward or episode.score for episode in episodes):
+            raise RunError(
+                f"All {len(episodes)} rollouts failed. The first cause: {episodes[0].error}"
+            )
+        return groups, metrics.usage_metrics(recipe, policy.usage)
+
+
+def _env_keys(env: Any, run: str | Path | None) -> dict[str, Any]:
+    """A run's settings for its own environment do not carry over to another."""
+    keys = {"env": env, "agent": None, "dataset": None}
+    if run and RunFolder(run).recipe().env != Recipe().updated(env=env).env:
+        keys |= {"replay_file": None, "warm_start_tool_order": [], "reward": None, "scorer": None}
+    elif run:
+        saved = RunFolder(run).recipe()
+        keys |= {key: None for key in ("reward", "scorer") if getattr(saved, key) == PYTHON_OBJECT}
+    return keys

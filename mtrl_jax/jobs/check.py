@@ -1,0 +1,173 @@
+"""The check job: audit an environment's data, tools and reward before any training."""
+
+import random
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mtrl_jax.envs.environment import SPLITS, Script
+from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.envs.values import to_json
+from mtrl_jax.errors import UserError
+from mtrl_jax.imports import forget_files
+from mtrl_jax.jobs import metrics
+from mtrl_jax.jobs.audit import baseline, data, reward, tools
+from mtrl_jax.jobs.candidate import Candidate
+from mtrl_jax.jobs.display import Display
+from mtrl_jax.jobs.scorecard import scorecard
+from mtrl_jax.recipe import Recipe
+from mtrl_jax.records import Episode, Finding
+from mtrl_jax.rollouts.policies import scripted_policy
+from mtrl_jax.rollouts.rollout import tool_agent
+from mtrl_jax.rollouts.service import Rollouts
+
+SAMPLED_TASKS = 24
+LEVELS = ("error", "warning", "info")
+# A model that has not learned the task can ramble to any cap.
+DEFAULTS = {"group_size": 4, "sampling_max_tokens": 512}
+
+
+def check(
+    env: Any,
+    *,
+    model: str | None = None,
+    run: str | Path | None = None,
+    endpoint: str | None = None,
+    progress: bool = True,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Figures and `findings` for an environment; with a policy, for its first rollouts too."""
+    keys = ({} if run else DEFAULTS) | overrides
+    wanted = model or run or endpoint
+    candidate = Candidate.open(env, model, run, endpoint, "last", keys) if wanted else None
+    audit = Audit(candidate.recipe if candidate else Recipe().updated(**keys, env=env))
+    findings = [
+        *audit.environment.findings,
+        *audit.of_data(),
+        *audit.of_tools(),
+        *audit.of_reward(),
+    ]
+    if candidate:
+        findings += audit.of_baseline(candidate, Display(progress))
+    findings.sort(key=lambda finding: LEVELS.index(finding.level))
+    return audit.figures | {"findings": [vars(finding) for finding in findings]}
+
+
+class Audit:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.mixture = recipe, Mixture.of_env(recipe)
+        if len(self.mixture.parts) > 1:
+            raise UserError("Check the environments of a mixture one at a time.")
+        (self.environment,) = self.mixture.parts.values()
+        self.figures: dict[str, Any] = {}
+        # The test tasks stay unseen, since what is found here shapes the reward and the recipe.
+        tasks = self.mixture.tasks("train") or self.mixture.tasks("all")
+        count = min(len(tasks), recipe.max_eval_tasks or SAMPLED_TASKS)
+        self._tasks = random.Random(recipe.seed).sample(tasks, count)
+        self._probes: tools.Probes = []
+        self._full_rewards = [recipe.success_threshold] * count
+
+    def of_data(self) -> Iterator[Finding]:
+        tasks, splits = (
+            self.mixture.tasks("all"),
+            {name: self.mixture.tasks(name) for name in SPLITS},
+        )
+        fields = list(dict.fromkeys(name for task in tasks for name in task.labels))
+        self.figures |= {
+            "tasks": len(tasks),
+            "splits": {name: len(own) for name, own in splits.items()},
+            "input_columns": list(self.environment.input_columns) or ["prompt"],
+            "output_columns": fields,
+            "constant_answer": None,
+            "constant_success": None,
+            "no_tools_success": None,
+        }
+        yield from data.split_overlap(splits)
+        if not self.environment.score:
+            message = "There is no independent score, so a hacked reward would go unnoticed."
+            yield Finding("warning", "no_score", f"{message} Label the tasks, or give `score`.")
+        if labelled := [task for task in tasks if task.labels]:
+            answer, constant = data.commonest_labels(labelled)
+            predicted = data.predict_without_tools(labelled)
+            self.figures |= {
+                "constant_answer": to_json(answer),
+                "constant_success": constant,
+                "no_tools_success": predicted,
+            }
+            yield from data.labels_in_prompts(labelled)
+            yield from data.tools_not_needed(constant, predicted)
+            yield from data.example_mismatch(self.environment, fields)
+
+    def of_tools(self) -> Iterator[Finding]:
+        def probe(mixture: Mixture) -> tools.Probes:
+            (environment,) = mixture.parts.values()
+            with self._scripted(lambda *_: "") as rollouts:
+                return rollouts.wait(
+                    rollouts.start(tools.probe_tools(self.recipe, environment, self._tasks))
+                )
+
+        def start_afresh() -> tools.Probes:
+            forget_files()
+            return probe(Mixture.of_env(self.recipe))
+
+        self._probes = probe(self.mixture)
+        self.figures["tools"] = sorted(
+            {p.call.name for _, sequence in self._probes for p in sequence}
+        )
+        yield from tools.tool_findings(self._probes, start_afresh)
+
+    def of_reward(self) -> Iterator[Finding]:
+        if not self.environment.reward:
+            message = "There is no reward. Label the tasks, give `reward`, or use an agent that reports one."
+            yield Finding("warning", "no_reward", message)
+            return
+        working = {
+            task.id: probe.call
+            for task, sequence in self._probes
+            for probe in reversed(sequence)
+            if not probe.fresh[0].startswith("Error: ")
+        }
+        scripts = reward.honest_policies(self.environment)
+        hung = any(
+            p.fresh[-1].startswith(tools.HUNG) for _, sequence in self._probes for p in sequence
+        )
+        honest = self._play(
+            {n: s for n, s in scripts.items() if not hung or n not in self.environment.policies}
+        )
+        cheap = self._play(reward.cheap_policies(self.environment, working))
+        threshold = self.recipe.success_threshold
+        self._full_rewards = reward.full_rewards(honest, len(self._tasks), threshold)
+        self.figures["policies"] = {
+            name: {
+                key: metrics.episode_metrics(episodes).get(metric)
+                for key, metric in {
+                    "reward_mean": "reward/mean",
+                    "success_rate": "success_rate",
+                }.items()
+            }
+            for name, episodes in (honest | cheap).items()
+        }
+        yield from reward.reward_findings(honest, cheap, threshold)
+
+    def of_baseline(self, candidate: Candidate, display: Display) -> Iterator[Finding]:
+        recipe = self.recipe
+        size = max(recipe.group_size, 2)
+        groups, _ = candidate.play(
+            recipe, self.mixture, self._tasks, size, recipe.sampling, display
+        )
+        self.figures["baseline"] = scorecard(recipe, groups)
+        self.figures["suggested"] = baseline.suggest_budgets(recipe, groups)
+        yield from baseline.baseline_findings(recipe, groups, self._full_rewards)
+
+    def _play(self, scripts: Mapping[str, Script]) -> dict[str, list[Episode]]:
+        played = {}
+        for name, script in scripts.items():
+            with self._scripted(script) as rollouts:
+                played[name] = metrics.flatten(
+                    rollouts.run(self._tasks, 1, self.recipe.sampling, "check")
+                )
+        return played
+
+    def _scripted(self, script: Script) -> Rollouts:
+        once = self.recipe.updated(rollout_max_retries=0)
+        return Rollouts(once, self.mixture, scripted_policy(lambda _: script), tool_agent)

@@ -1,0 +1,190 @@
+"""What each command prints when it ends, from the same result that --json gives."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from mtrl_jax.jobs.display import Display
+from mtrl_jax.records import Finding
+
+Result = Mapping[str, Any]
+
+
+def show_train(result: Result) -> None:
+    out, rows = Display(results=True), result["metrics"]
+    if validated := [row for row in rows if "val/reward/mean" in row]:
+        ends = validated[0], validated[-1]
+        measures = {
+            "success": ("val/success_rate", _percent),
+            "reward": ("val/reward/mean", _number),
+            "turns": ("val/turns/mean", _number),
+        }
+        header = [
+            f"{ends[1]['val/reward/num_prompts']} held-out tasks",
+            "before RL",
+            f"after step {ends[1]['step']}",
+        ]
+        lines = [
+            [title, *(form(row.get(key)) for row in ends)]
+            for title, (key, form) in measures.items()
+        ]
+        out.table(_table(header, lines))
+    _show_findings(out, result["findings"], "No alarms.")
+    if usage := result["usage"]:
+        counts = (
+            f"{usage[f'usage/{kind}_tokens']:,} {kind}"
+            for kind in ("prefill", "cached", "sample", "train")
+        )
+        cost = f"; cost {usage['usage/cost']:.4g}" if "usage/cost" in usage else ""
+        out.say(f"Tokens:  {', '.join(counts)}{cost}")
+    out.say(f"Run:     {result['out']}\nReport:  {result['out']}/report.html")
+    if (uri := result["mlflow_uri"]) and uri.startswith("sqlite:"):
+        out.say(
+            f"Traces:  MLFLOW_DISABLE_TELEMETRY=true mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        )
+    elif uri:
+        out.say("Traces:  in MLflow, at MLFLOW_TRACKING_URI")
+
+
+def show_evaluation(result: Result) -> None:
+    out = Display(results=True)
+    if "domains" in result:
+        _show_domains(out, result["domains"])
+    else:
+        cards = (
+            {"start": result["baseline"], f"step {result['step']}": result}
+            if "baseline" in result
+            else {"policy": result}
+        )
+        columns = [_scorecard_lines(card) for card in cards.values()]
+        titles = dict.fromkeys(title for column in reversed(columns) for title in column)
+        lines = [[title, *(column.get(title, "-") for column in columns)] for title in titles]
+        out.table(_table([f"{result['tasks']} tasks ({result['split']})", *cards], lines))
+        if change := result.get("comparison"):
+            low, high = (f"{100 * end:+.1f}" for end in change["interval"])
+            out.say(
+                f"Change in success: {100 * change['difference']:+.1f} points (95% interval {low} to "
+                f"{high}); better on {change['better']} tasks, worse on {change['worse']}."
+            )
+        if result["first_failure"]:
+            out.say(f"First failure: {result['first_failure']}", "yellow")
+    out.say(f"Results and episodes: {result['out']}")
+
+
+def show_check(result: Result) -> None:
+    out = Display(results=True)
+    splits = ", ".join(f"{count} {name}" for name, count in result["splits"].items())
+    out.say(f"Tasks:    {result['tasks']} ({splits})")
+    for title, key in {
+        "Inputs: ": "input_columns",
+        "Outputs:": "output_columns",
+        "Tools:  ": "tools",
+    }.items():
+        out.say(f"{title}  {', '.join(result[key]) or 'none'}")
+    lines = [
+        ["best constant answer (all tasks)", "-", _percent(result["constant_success"])],
+        ["predictor without tools (all tasks)", "-", _percent(result["no_tools_success"])],
+    ]
+    played = result.get("policies", {}) | (
+        {"the model": result["baseline"]} if "baseline" in result else {}
+    )
+    lines += [
+        [name, _number(p["reward_mean"]), _percent(p["success_rate"])] for name, p in played.items()
+    ]
+    out.table(_table(["policy", "reward", "success"], lines))
+    if "suggested" in result:
+        out.say(
+            "Suggested: " + " ".join(f"{key}={value}" for key, value in result["suggested"].items())
+        )
+    _show_findings(out, result["findings"], "No findings.")
+
+
+def show_report(result: Result) -> None:
+    out = Display(results=True)
+    for run in result["runs"]:
+        success = " to ".join(map(_percent, run["success"] or [None]))
+        out.say(f"{run['name']}: {run['steps']} steps, held-out success {success}", "bold")
+        _show_findings(out, run["findings"], "No alarms.")
+    out.say(f"Report: {result['report']}")
+
+
+def show_export(result: Result) -> None:
+    Display(results=True).say(f"Exported to {result['out']}")
+
+
+def _show_domains(out: Display, domains: Mapping[str, Result]) -> None:
+    header = ["domain", "tasks", "TSR", "95% interval", "ECR", "C-TSR", "failed"]
+    lines = [
+        [name, f"error: {row['error']}"]
+        if "error" in row
+        else [
+            name,
+            row["tasks"],
+            _percent(row["tsr"]),
+            _interval(row),
+            _percent(row["ecr"]),
+            _percent(row["c_tsr"]),
+            row["failed_rollouts"],
+        ]
+        for name, row in domains.items()
+    ]
+    out.table(_table(header, lines))
+
+
+def _scorecard_lines(card: Result) -> dict[str, str]:
+    lines = {
+        "success (TSR)": _percent(card["success_rate"]),
+        "  95% interval": _interval(card),
+        "gave an answer (ECR)": _percent(card["completion_rate"]),
+        "success when answered (C-TSR)": _percent(card["c_tsr"]),
+        "fields right": _percent(card["field_accuracy"]),
+        **{f"  {name}": _percent(rate) for name, rate in card["fields"].items()},
+        "reward": _number(card["reward_mean"]),
+    }
+    for k in card["pass_at"] if len(card["pass_at"]) > 1 else ():
+        lines[f"pass@{k}, pass^{k}"] = (
+            f"{_percent(card['pass_at'][k])}, {_percent(card['pass_power'][k])}"
+        )
+    return lines | {
+        "turns": _number(card["turns"]["mean"]),
+        "tokens per reply": _number(card["tokens"]["response_mean"] or None),
+        **{f"calls to {name}": _number(calls) for name, calls in card["tool_calls"].items()},
+        **{
+            name.replace("_", " "): _percent(share)
+            for name, share in card["budget_exhausted"].items()
+        },
+        "failed rollouts": f"{card['failed_rollouts']} of {card['rollouts']}",
+    }
+
+
+def _show_findings(out: Display, findings: Sequence[Mapping[str, Any]], otherwise: str) -> None:
+    for finding in findings:
+        out.finding(Finding(**finding))
+    if not findings:
+        out.say(otherwise, "green")
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, title in enumerate(header):
+        table.add_column(
+            title, justify="right" if index else "left", overflow="fold", no_wrap=not index
+        )
+    for line in lines:
+        table.add_row(*map(str, line))
+    return table
+
+
+def _interval(card: Result) -> str:
+    return " to ".join(map(_percent, card["success_interval"] or [None]))
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
