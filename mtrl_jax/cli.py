@@ -1,6 +1,7 @@
 """The `mtrl` command: a thin layer over the functions of `mtrl_jax`."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -9,7 +10,7 @@ from typing import Any
 import click
 
 import mtrl_jax
-from mtrl_jax.errors import RunError, Terminated, UserError
+from mtrl_jax.errors import RunError, Terminated, UserError, describe
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
@@ -41,11 +42,35 @@ def mtrl() -> None:
 @_overrides
 @click.option("--out", metavar="DIR", help="The run's folder.  [default: a new one under runs/]")
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out.")
+@click.option(
+    "--coordinator",
+    metavar="HOST:PORT",
+    help="Train on several hosts: process 0's address, or auto.",
+)
+@click.option("--processes", type=int, help="With --coordinator: how many there are.")
+@click.option("--process-id", type=int, help="With --coordinator: which one this is.")
 @_json
-def train(recipe: str, overrides: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def train(
+    recipe: str,
+    overrides: tuple[str, ...],
+    as_json: bool,
+    coordinator: str | None,
+    processes: int | None,
+    process_id: int | None,
+    **options: Any,
+) -> None:
     """Warm start, then RL. RECIPE is a YAML file, demo or tiny."""
     keys = _keys(overrides)
-    _finish("train", as_json, lambda: vars(mtrl_jax.train(recipe, **options, **keys)))
+
+    def job() -> dict[str, Any]:
+        return vars(mtrl_jax.train(recipe, **options, **keys))
+
+    if coordinator:
+        _train_with_others(job, as_json, coordinator, processes, process_id)
+    elif (processes, process_id) != (None, None):
+        raise UserError("--processes and --process-id need --coordinator.")
+    else:
+        _finish("train", as_json, job)
 
 
 @mtrl.command("eval")
@@ -124,6 +149,20 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UserError) else 1)
     except click.Abort as abort:
         sys.exit(143 if isinstance(abort.__cause__, Terminated) else 130)
+
+
+def _train_with_others(job: Callable[[], dict[str, Any]], as_json: bool, *place: Any) -> None:
+    from mtrl_jax.engines import hosts
+    from mtrl_jax.jobs import runtime
+
+    runtime.prepare()
+    hosts.join(*place)
+    try:
+        _finish("train", as_json, job) if hosts.is_leader() else job()
+    except BaseException as error:
+        click.echo(f"Error: {describe(error)}", err=True)
+        # An ordinary exit would wait for the other processes, which are waiting for this one.
+        os._exit(2 if isinstance(error, UserError) else 1)
 
 
 def _keys(overrides: tuple[str, ...]) -> dict[str, Any]:

@@ -54,13 +54,14 @@ class Recipe(BaseModel):
     )
 
     format_version: int = FORMAT_VERSION
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     model_name_or_path: str | None = None
     model_revision: str | None = None
     lora_rank: NonNegativeInt = 32
     lora_alpha: PositiveFloat = 64
     compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    parallelism: Literal["data", "sharded"] = "data"
     max_sequence_length: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
     micro_batch_tokens: Annotated[int, Field(ge=64, multiple_of=64)] = 1024

@@ -78,6 +78,21 @@ def pack(sequences: Sequence[TrainingSequence], row_length: int) -> list[Row]:
     return _pack_below(0, ordered, row_length)
 
 
+def share_out(sequences: Sequence[TrainingSequence], parts: int) -> list[list[TrainingSequence]]:
+    """Parts whose trees are about equally large. Neighbours in the tree stay together."""
+    ordered = sorted(sequences, key=lambda sequence: sort_key(sequence.tokens))
+    # What all sequences share costs each part the same.
+    previous = ordered[0].tokens[: common_length(ordered[0].tokens, ordered[-1].tokens)]
+    costs = np.ones(len(ordered))
+    for index, sequence in enumerate(ordered):
+        costs[index] += len(sequence.tokens) - common_length(previous, sequence.tokens)
+        previous = sequence.tokens
+    shares: list[list[TrainingSequence]] = [[] for _ in range(parts)]
+    for sequence, middle in zip(ordered, costs.cumsum() - costs / 2, strict=True):
+        shares[int(parts * middle / costs.sum())].append(sequence)
+    return shares
+
+
 def _pack_below(depth: int, sequences: list[TrainingSequence], row_length: int) -> list[Row]:
     """Pack what follows the first `depth` tokens, which all of `sequences` share."""
     rows: list[Row] = []

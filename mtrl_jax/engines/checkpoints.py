@@ -9,6 +9,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from mtrl_jax.errors import RunError, UserError, describe
+from mtrl_jax.model.placement import as_global
 
 
 class Checkpoints:
@@ -21,7 +22,7 @@ class Checkpoints:
 
     def save(self, step: int, weights: Any, optimizer: Any) -> None:
         """Returns when the files are written, so that a failure is this step's."""
-        state = {"weights": weights, "optimizer": optimizer}
+        state = as_global({"weights": weights, "optimizer": optimizer})
         try:
             with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
                 checkpointer.save(self.folder / str(step), state, force=True)

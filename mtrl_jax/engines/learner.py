@@ -1,8 +1,8 @@
 """Gradient steps on packed sequences. The learner knows no algorithm: it is given an objective."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,20 +11,36 @@ import numpy as np
 import optax
 from jax import Array
 
-from mtrl_jax.core.losses import SUMS, Objective
-from mtrl_jax.core.packing import TARGETS_PER_TOKEN, Row, TrainingSequence, all_rows, pack, walk
+from mtrl_jax.core.losses import Objective
+from mtrl_jax.core.packing import (
+    TARGETS_PER_TOKEN,
+    Row,
+    TrainingSequence,
+    all_rows,
+    pack,
+    share_out,
+    walk,
+)
 from mtrl_jax.core.sequences import episode_sequences
-from mtrl_jax.model import rows as row_model
 from mtrl_jax.model.config import ModelConfig
-from mtrl_jax.model.rows import Gradients, PaddedRow, empty_trunk, pad_row
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.rows import (
+    PaddedRow,
+    add_row_gradient,
+    empty_totals,
+    pad_row,
+    push_trunk,
+    row_logprobs,
+)
 from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.records import Sample
 
 STATISTICS = ("loss", "grad_norm", "clip_frac", "logprob_gap", "tokens_computed", "update_skipped")
+CPU_TILING, ACCELERATOR_TILING = (128, 256), (1024, 1024)
+"""Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
 
-_push_trunk = jax.jit(row_model.push_trunk, static_argnums=0, donate_argnames="trunk")
-_row_logprobs = jax.jit(row_model.row_logprobs, static_argnums=0)
-_add_row_gradient = jax.jit(row_model.add_row_gradient, static_argnums=0, donate_argnames="totals")
+Lanes = Sequence[Sequence[Row]]
+"""The rows of each of this host's lanes."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +61,31 @@ class Adam:
 
 
 class Learner:
-    def __init__(self, config: ModelConfig, weights: Weights, adam: Adam, row_length: int) -> None:
-        self.config, self.adam, self.row_length = config, adam, row_length
-        self.trainable, self.frozen = split_trainable(weights)
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        adam: Adam,
+        row_length: int,
+        placement: Placement,
+    ) -> None:
+        self.config, self.adam, self.row_length, self.placement = (
+            config,
+            adam,
+            row_length,
+            placement,
+        )
+        self.trainable, self.frozen = split_trainable(placement.put(weights))
         self.reference: Weights | None = None
         """The trainable weights that the KL penalty holds the policy to."""
-        self._lengths = [row_length // 4, row_length // 2, row_length]
-        self._trunk_capacity = row_length // 2
+        self._lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
+        self._trunk_capacity = row_length
         self._compiled: set[Any] = set()
+        self._push = placement.map_lanes(push_trunk, config, axes=(None, 0, 0), donate=(2,))
+        self._logprobs = placement.map_lanes(row_logprobs, config, axes=(None, None, 0, 0))
+        self._add_gradient = placement.map_lanes(
+            add_row_gradient, config, axes=(None, None, None, None, 0, 0, 0), donate=(6,)
+        )
         self.reset_optimizer()
 
     @property
@@ -60,7 +93,7 @@ class Learner:
         return self.trainable | self.frozen
 
     def reset_optimizer(self) -> None:
-        self.optimizer_state = _initial_state(self.adam, self.trainable)
+        self.optimizer_state = self.placement.jit(_initial_state, self.adam)(self.trainable)
 
     def step(
         self,
@@ -72,10 +105,9 @@ class Learner:
         """One optimizer step. Without sequences, or if it is not finite, nothing changes."""
         if not sequences:
             return dict.fromkeys(STATISTICS, 0)
-        rows = pack(sequences, self.row_length)
-        gradient, sums = self.gradient(rows, objective, temperature)
-        trainable, state, norm, finite = _update(
-            self.adam, self.trainable, self.optimizer_state, gradient, np.float32(learning_rate)
+        gradient, sums = self.gradient(sequences, objective, temperature)
+        trainable, state, norm, finite = self.placement.jit(apply_update, self.adam, donate=(2,))(
+            self.trainable, self.optimizer_state, gradient, np.float32(learning_rate)
         )
         applied = bool(finite) and bool(np.isfinite(sums["loss"]))
         if applied:
@@ -85,82 +117,94 @@ class Learner:
             "grad_norm": float(norm),
             "clip_frac": sums["clipped"] / sums["targets"],
             "logprob_gap": sums["logprob_gap"] / sums["targets"],
-            "tokens_computed": sum(map(len, all_rows(rows))),
+            "tokens_computed": sums["tokens"],
             "update_skipped": int(not applied),
         }
 
     def gradient(
-        self, rows: Sequence[Row], objective: Objective, temperature: float = 1.0
+        self, sequences: Sequence[TrainingSequence], objective: Objective, temperature: float = 1.0
     ) -> tuple[Weights, dict[str, float]]:
-        """The objective's gradient over all rows, and its sums."""
+        """The objective's gradient, and its sums. Every host is given all the sequences."""
+        count, heat = self.placement.lanes, np.float32(temperature)
+        shares = share_out(sequences, count * jax.process_count())
+        everyones = [self.pack(share) for share in shares]
+        lanes = everyones[count * jax.process_index() :][:count]
+        while any(row.depth > self._trunk_capacity for rows in lanes for row in all_rows(rows)):
+            self._trunk_capacity *= 2
         if objective.kl_coef and self.reference:
-            reference = self.logprobs(rows, self.reference | self.frozen, temperature)
-            for row, logprobs in zip(all_rows(rows), reference, strict=True):
-                row.targets.reference_logprob[:] = logprobs
-        trunk = self._trunk_for(rows)
-        zero_sums = dict.fromkeys(SUMS, np.float32(0))
-        totals = _zeros_like(Gradients(self.trainable, trunk, zero_sums))  # type: ignore[arg-type]
-        fixed = self.config, objective, self.trainable, self.frozen
-        heat = np.float32(temperature)
-        # Compile every row length at once, so that no later step stalls on its first short row.
-        if (shapes := (jax.tree.structure(objective), trunk.shape)) not in self._compiled:
-            self._compiled.add(shapes)
-            (blank,) = pack([_BLANK], self.row_length)
-            for length in self._lengths:
-                padded = pad_row(blank, length, self._trunk_capacity)
-                _push_trunk.lower(self.config, self.weights, padded, trunk).compile()
-                _add_row_gradient.lower(*fixed, padded, trunk, heat, totals).compile()
-        for row, entering in walk(rows):
+            self._add_reference_logprobs(lanes, self.reference | self.frozen, heat)
+
+        trunk, totals = self._zeros()
+        fixed = objective, self.trainable, self.frozen, heat
+        self._compile(fixed, trunk, totals)
+        for entering, _, padded in self._in_step(lanes):
             if entering:
-                trunk = _push_trunk(self.config, self.weights, self._pad(row), trunk)
+                trunk = self._push(self.weights, padded, trunk)
             else:
                 # Waiting keeps one row's activations alive at a time.
                 jax.block_until_ready(totals)
-                totals = _add_row_gradient(*fixed, self._pad(row), trunk, heat, totals)
-        return totals.weights, {name: float(value) for name, value in totals.sums.items()}
+                totals = self._add_gradient(*fixed, padded, trunk, totals)
+        gradient, sums = self.placement.total((totals.weights, totals.sums))
+        tokens = sum(len(row) for rows in everyones for row in all_rows(rows))
+        return gradient, {name: float(value) for name, value in sums.items()} | {"tokens": tokens}
 
-    def logprobs(
-        self, rows: Sequence[Row], weights: Weights, temperature: float = 1.0
-    ) -> list[np.ndarray]:
-        """The log-probs of each row's targets, in the order of `all_rows`."""
-        trunk, results = self._trunk_for(rows), []
-        for row, entering in walk(rows):
+    def pack(self, sequences: Sequence[TrainingSequence]) -> list[Row]:
+        return pack(sequences, self.row_length)
+
+    def _add_reference_logprobs(self, lanes: Lanes, weights: Weights, heat: np.float32) -> None:
+        trunk, _ = self._zeros()
+        for entering, rows, padded in self._in_step(lanes):
             if entering:
-                trunk = _push_trunk(self.config, weights, self._pad(row), trunk)
-            else:
-                heat = np.float32(temperature)
-                logprobs = _row_logprobs(self.config, weights, self._pad(row), trunk, heat)
-                results.append(np.asarray(logprobs)[: len(row.targets.source)])
-        return results
+                trunk = self._push(weights, padded, trunk)
+                continue
+            results = np.asarray(self._logprobs(weights, heat, padded, trunk)).reshape(
+                len(rows), -1
+            )
+            for row, logprobs in zip(rows, results, strict=True):
+                row.targets.reference_logprob[:] = logprobs[: len(row.targets.source)]
 
-    def _trunk_for(self, rows: Sequence[Row]) -> Array:
-        while self._trunk_capacity < max(row.depth for row in all_rows(rows)):
-            self._trunk_capacity *= 2
-        return empty_trunk(self.config, self._trunk_capacity)
+    def _in_step(self, lanes: Lanes) -> Iterator[tuple[bool, list[Row], PaddedRow]]:
+        """The lanes run one program at a time, so a lane whose next move differs waits on a blank."""
+        queues = [deque(walk(rows)) for rows in lanes]
+        while any(queues):
+            entering = any(queue and queue[0][1] for queue in queues)
+            rows = [q.popleft()[0] if q and q[0][1] == entering else _BLANK for q in queues]
+            needed = max(max(len(row), len(row.targets.source) / TARGETS_PER_TOKEN) for row in rows)
+            yield entering, rows, self._pad(rows, min(n for n in self._lengths if n >= needed))
 
-    def _pad(self, row: Row) -> PaddedRow:
-        needed = max(len(row), len(row.targets.source) / TARGETS_PER_TOKEN)
-        length = next(length for length in self._lengths if length >= needed)
-        return pad_row(row, length, self._trunk_capacity)
+    def _pad(self, rows: Sequence[Row], length: int) -> PaddedRow:
+        tiling = CPU_TILING if self.placement.on_cpu else ACCELERATOR_TILING
+        return self.placement.stack(
+            [pad_row(row, length, self._trunk_capacity, *tiling) for row in rows]
+        )
+
+    def _zeros(self) -> Any:
+        make = self.placement.map_lanes(
+            empty_totals, self.config, self._trunk_capacity, axes=(None, 0)
+        )
+        return make(self.trainable, self.placement.stack([np.float32(0)] * self.placement.lanes))
+
+    def _compile(self, fixed: tuple[Any, ...], trunk: Array, totals: Any) -> None:
+        """Every row length at once, so that no later step stalls on its first short row."""
+        if (shapes := (jax.tree.structure(fixed[0]), trunk.shape)) not in self._compiled:
+            self._compiled.add(shapes)
+            for length in self._lengths:
+                padded = self._pad([_BLANK] * self.placement.lanes, length)
+                self._push.lower(self.weights, padded, trunk).compile()
+                self._add_gradient.lower(*fixed, padded, trunk, totals).compile()
 
 
-(_BLANK,) = episode_sequences([Sample([0], [0], [0.0])], [0.0], weight=0.0)
+(_BLANK,) = pack(episode_sequences([Sample([0], [0], [0.0])], [0.0], weight=0.0), 64)
 
 
-@jax.jit
-def _zeros_like(tree: Any) -> Any:
-    return jax.tree.map(jnp.zeros_like, tree)
-
-
-@partial(jax.jit, static_argnums=0)
 def _initial_state(adam: Adam, trainable: Weights) -> Any:
     return adam.transform().init(trainable)
 
 
-@partial(jax.jit, static_argnums=0)
-def _update(
+def apply_update(
     adam: Adam, trainable: Weights, state: Any, gradient: Weights, learning_rate: Array
 ) -> tuple[Weights, Any, Array, Array]:
+    """The old weights are not donated: the sampler may still be using them."""
     updates, state = adam.transform().update(gradient, state, trainable)
     trainable = jax.tree.map(lambda old, update: old - learning_rate * update, trainable, updates)
     norm = optax.tree.norm(gradient)

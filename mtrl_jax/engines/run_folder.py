@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -12,17 +12,20 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from mtrl_jax.engines.episode_files import write_episodes
 from mtrl_jax.errors import UserError
 from mtrl_jax.files import read_json_object, read_text, write_text
 from mtrl_jax.recipe import Recipe, load_recipe
-from mtrl_jax.records import Metrics
+from mtrl_jax.records import Group, Metrics
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, is_writer: bool = True) -> None:
+        """Of a job's processes only one is the writer. For the others, writing does nothing."""
+        self.is_writer = is_writer
         self.path = Path(path).expanduser().absolute()
         self.base = self.path / "base"
         """Where a model made from scratch keeps its shape and tokenizer."""
@@ -36,6 +39,9 @@ class RunFolder:
     @contextmanager
     def writing(self, resume: bool) -> Iterator[None]:
         """Hold the folder. If a new run proves to have bad input, what it wrote is removed."""
+        if not self.is_writer:
+            yield
+            return
         if resume and not self.path.is_dir():
             raise UserError(f"There is no run to resume in {self.path}.")
         was_there = self.path.exists()
@@ -72,7 +78,7 @@ class RunFolder:
         return load_recipe(self._recipe)
 
     def write_recipe(self, recipe: Recipe) -> None:
-        write_text(
+        self._write(
             self._recipe, yaml.safe_dump(recipe.plain(), sort_keys=False, allow_unicode=True)
         )
 
@@ -84,7 +90,7 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         notes = {"format_version": FORMAT_VERSION} | self.notes() | facts
-        write_text(self._notes, json.dumps(notes, indent=1) + "\n")
+        self._write(self._notes, json.dumps(notes, indent=1) + "\n")
 
     def metrics(self) -> list[Metrics]:
         """One object per step. A last line that a kill cut short is not one."""
@@ -103,20 +109,26 @@ class RunFolder:
         return rows
 
     def append_metrics(self, metrics: Metrics) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(_line(metrics))
+        if self.is_writer:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(_line(metrics))
 
-    def episodes_path(self, kind: str, step: int) -> Path:
-        return self.path / "episodes" / f"{kind}-{step:06}.jsonl"
+    def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
+        if self.is_writer:
+            write_episodes(self.path / "episodes" / f"{kind}-{step:06}.jsonl", groups)
 
     def cut_back(self, step: int) -> None:
         """Forget the steps after `step`, which a resume is about to run again."""
         if self._metrics.exists():
             kept = (row for row in self.metrics() if row["step"] <= step)
-            write_text(self._metrics, "".join(map(_line, kept)))
-        for path in self.path.glob("episodes/*-[0-9]*.jsonl"):
+            self._write(self._metrics, "".join(map(_line, kept)))
+        for path in self.path.glob("episodes/*-[0-9]*.jsonl") if self.is_writer else ():
             if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
                 path.unlink()
+
+    def _write(self, path: Path, text: str) -> None:
+        if self.is_writer:
+            write_text(path, text)
 
     def _require_empty(self) -> None:
         if any(path.name not in (LOCK, ".recipe.yaml.partial") for path in self.path.iterdir()):

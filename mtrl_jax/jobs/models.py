@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.engines.checkpoints import Checkpoints
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.engines.sampler.batcher import Sampler
-from mtrl_jax.engines.sampler.decoder import Decoder
 from mtrl_jax.errors import UserError
 from mtrl_jax.jobs import runtime
 from mtrl_jax.jobs.hub import find_model
 from mtrl_jax.jobs.metrics import best_step
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.huggingface import load_config, load_params
+from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, initial_weights, split_trainable
 from mtrl_jax.recipe import SCRATCH, Recipe
 from mtrl_jax.rollouts.policies import ModelPolicy
@@ -38,6 +38,7 @@ class Model:
     chat: ChatFormat
     window: int
     cache_tokens: int
+    placement: Placement
 
     @classmethod
     def open(cls, recipe: Recipe, run: RunFolder | None = None) -> "Model":
@@ -77,21 +78,25 @@ class Model:
         cache_tokens = recipe.kv_cache_tokens or max(window, _affordable_cache_tokens(config))
         if cache_tokens < window:
             raise UserError(f"kv_cache_tokens should be at least max_sequence_length ({window}).")
-        return cls(folder, revision, config, chat, window, cache_tokens)
+        placement = Placement.local(sharded=recipe.parallelism == "sharded")
+        return cls(folder, revision, config, chat, window, cache_tokens, placement)
 
     def load_weights(self, seed: int = 0) -> Weights:
         """The base model, with a new adapter that changes nothing yet."""
         weights = {
-            "params": load_params(self.folder, self.config, frozen=self.config.lora_rank > 0)
+            "params": load_params(
+                self.folder, self.config, self.placement, frozen=self.config.lora_rank > 0
+            )
         }
         if self.config.lora_rank:
-            weights["lora"] = _new_adapter(self.config, jax.random.key(seed))
+            weights["lora"] = self.placement.jit(_new_adapter, self.config)(np.uint32(seed))
         return weights
 
     @contextmanager
     def sampling(self, weights: Weights, version: int = 0) -> Iterator[tuple[ModelPolicy, Sampler]]:
-        decoder = Decoder(self.config, self.chat.stop_ids, self.cache_tokens)
-        with closing(Sampler(decoder, weights, version)) as sampler:
+        sampler = Sampler(self.config, self.chat.stop_ids, self.cache_tokens, self.placement)
+        with closing(sampler):
+            sampler.start(weights, version)
             yield ModelPolicy(self.chat, sampler, self.window), sampler
 
 
@@ -121,7 +126,11 @@ class Subject:
     def weights(self) -> Weights:
         if self.run:
             return restore_weights(self.run, self.step, self.model.load_weights())
-        return {"params": load_params(self.model.folder, self.model.config, frozen=True)}
+        return {
+            "params": load_params(
+                self.model.folder, self.model.config, self.model.placement, frozen=True
+            )
+        }
 
 
 def restore_weights(run: RunFolder, step: int, weights: Weights) -> Weights:
@@ -146,9 +155,8 @@ def choose_step(run: RunFolder, wanted: int | str) -> int:
     raise UserError(f"{run.path} has no checkpoint '{wanted}'. It has steps {steps}.")
 
 
-@partial(jax.jit, static_argnums=0)
-def _new_adapter(config: ModelConfig, key: jax.Array) -> Weights:
-    return initial_weights(config, key)["lora"]
+def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:
+    return initial_weights(config, jax.random.key(seed))["lora"]
 
 
 def _affordable_cache_tokens(config: ModelConfig) -> int:

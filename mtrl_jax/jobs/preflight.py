@@ -22,7 +22,14 @@ from mtrl_jax.rollouts.service import find_agent
 
 RESUME_MAY_CHANGE = (
     *("max_steps", "max_epochs", "val_every", "save_every", "agent", "max_failed_fraction"),
-    *("rollout_", "kv_cache_tokens", "micro_batch_tokens", "mlflow_experiment", "traces_per_step"),
+    *(
+        "rollout_",
+        "kv_cache_tokens",
+        "parallelism",
+        "micro_batch_tokens",
+        "mlflow_experiment",
+        "traces_per_step",
+    ),
     *("prefill_price", "cached_price", "sample_price", "train_price"),
 )
 
@@ -136,7 +143,7 @@ def _check_lender(recipe: Recipe, run: RunFolder) -> None:
     for key in ("model_name_or_path", "lora_rank", "lora_alpha"):
         if getattr(theirs, key) != getattr(recipe, key):
             raise UserError(f"warm_start_from: {lender.path} has {key}={getattr(theirs, key)}.")
-    if lender.base.exists():
+    if lender.base.exists() and run.is_writer:
         shutil.copytree(lender.base, run.base, dirs_exist_ok=True)
 
 

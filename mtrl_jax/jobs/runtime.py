@@ -16,12 +16,12 @@ def prepare() -> None:
         jax.config.update("jax_compilation_cache_dir", str(home / "mtrl_jax" / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned and on_cpu():
+    if platform.libc_ver()[0] == "glibc" and not tuned:
         # XLA allocates its temporaries anew for each call, and fresh pages are slow: reuse them.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def on_cpu() -> bool:

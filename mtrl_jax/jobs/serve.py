@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 
 from mtrl_jax.chat.messages import clean_messages, clean_tools
 from mtrl_jax.errors import UserError
+from mtrl_jax.jobs import runtime
 from mtrl_jax.jobs.display import Display
 from mtrl_jax.jobs.models import Subject
-from mtrl_jax.jobs.runtime import on_cpu
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sampling, Turn
 from mtrl_jax.rollouts import http
@@ -40,8 +40,9 @@ def serve(
     api_key = api_key or os.environ.get(API_KEY_VARIABLE)
     if not api_key and not http.is_loopback(host):
         raise UserError(f"To serve on {host}, set the environment variable {API_KEY_VARIABLE}.")
+    runtime.prepare()
     # In bfloat16 a reply would depend on which other requests share its batch.
-    overrides = {"compute_dtype": "float32" if on_cpu() else "auto"} | overrides
+    overrides = {"compute_dtype": "float32" if runtime.on_cpu() else "auto"} | overrides
     subject = Subject.open(model, run, checkpoint, overrides)
     with (
         http.listen(host, port) as listener,

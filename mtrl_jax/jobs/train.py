@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from mtrl_jax.engines import hosts
 from mtrl_jax.engines.checkpoints import Checkpoints
-from mtrl_jax.engines.episode_files import write_episodes
 from mtrl_jax.engines.learner import Adam, Learner
 from mtrl_jax.engines.run_folder import RunFolder, new_folder
 from mtrl_jax.engines.tracking import Tracker
 from mtrl_jax.errors import RunError, Terminated, UserError
-from mtrl_jax.jobs import metrics, warm_start
+from mtrl_jax.jobs import metrics, runtime, warm_start
 from mtrl_jax.jobs.alarms import diagnose
 from mtrl_jax.jobs.batch import build_batch
 from mtrl_jax.jobs.display import Display
@@ -57,13 +59,16 @@ def train(
     the run gets a new folder under `runs`.
     """
     source = load_recipe(recipe)
-    resolved, display = source.updated(**overrides), Display(progress)
+    resolved = source.updated(**overrides)
     if resume and out is None:
         raise UserError("To resume, name the run's folder with --out.")
-    run = RunFolder(
-        out or new_folder(Path(recipe).stem if isinstance(recipe, str | Path) else "run")
-    )
+    runtime.prepare()
+    leads, name = hosts.is_leader(), Path(recipe).stem if isinstance(recipe, str | Path) else "run"
+    run = RunFolder(hosts.gather(out or new_folder(name))[0], is_writer=leads)
+    display = Display(progress and leads)
     with run.writing(resume), _terminable():
+        if not leads:
+            hosts.gather("the folder is ready")
         if run.exists:
             resolved = resumed_recipe(run, source, overrides)
         else:
@@ -71,6 +76,8 @@ def train(
         plan = plan_training(resolved, run, display)
         run.write_recipe(plan.recipe)
         run.note(source_recipe=source.plain())
+        if leads:
+            hosts.gather("the folder is ready")
         return Training(plan, run, display).run()
 
 
@@ -86,7 +93,9 @@ class Training:
             recipe.adam_grad_clip_norm,
         )
         weights = plan.model.load_weights(recipe.seed)
-        self.learner = Learner(plan.model.config, weights, adam, recipe.micro_batch_tokens)
+        self.learner = Learner(
+            plan.model.config, weights, adam, recipe.micro_batch_tokens, plan.model.placement
+        )
         self.last_step = count_steps(recipe, plan.mixture)
         self.rows: list[Metrics] = []
         self.findings: dict[str, Finding] = {}
@@ -95,13 +104,14 @@ class Training:
         self._billed: Counter[str] = Counter()
 
     def run(self) -> TrainResult:
-        experiment = self.recipe.mlflow_experiment
+        experiment = self.recipe.mlflow_experiment if self.folder.is_writer else None
         self.tracker = Tracker(self.folder.path, experiment, self.folder.notes().get("mlflow_run"))
         self.tracker.log_params(self.recipe.plain())
         status = "FAILED"
         try:
             self._reinforce(self._start())
-            report(self.folder.path)
+            if self.folder.is_writer:
+                report(self.folder.path)
             status = "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
@@ -133,8 +143,10 @@ class Training:
             learner.reset_optimizer()
             learner.reference = learner.trainable if self.recipe.kl_coef else None
         self.folder.cut_back(done)
-        self.checkpoints.keep(saved)
-        self.rows = self.folder.metrics()
+        self.rows = [row for row in self.folder.metrics() if row["step"] <= done]
+        if self.folder.is_writer:
+            self.checkpoints.keep(saved)
+        hosts.gather("the folder is cut back")
         return done
 
     def _warm_start(self) -> None:
@@ -169,7 +181,7 @@ class Training:
             self.rollouts.on_tick = lambda: self.display.update(
                 note=f"{runner.unfinished} rollouts open"
             )
-            scheduler = Scheduler(self.rollouts, max(done, 0))
+            scheduler = Scheduler(self.rollouts, max(done, 0), hosts.share())
             stack.enter_context(self.display.bar("RL", self.last_step))
             for step in range(done + 1, self.last_step + 1):
                 self._step(step, scheduler)
@@ -180,7 +192,7 @@ class Training:
         started = time.monotonic()
         if step > 0:
             with _timed(row, "rollout"):
-                groups = scheduler.batch(step)
+                groups = _from_all_hosts(scheduler.batch(step))
             self._keep_episodes("train", step, groups)
             with _timed(row, "policy_update"):
                 row |= self._learn(step, groups)
@@ -188,8 +200,9 @@ class Training:
         due = step % recipe.val_every == 0 or step == self.last_step
         if due and (tasks := self.plan.mixture.tasks("val")[: recipe.max_eval_tasks]):
             with _timed(row, "eval"):
-                groups = self.rollouts.run(
-                    tasks, recipe.eval_group_size, recipe.eval_sampling, "val"
+                share = tasks[hosts.share()]
+                groups = _from_all_hosts(
+                    self.rollouts.run(share, recipe.eval_group_size, recipe.eval_sampling, "val")
                 )
             self._keep_episodes("val", step, groups)
             row |= metrics.prefixed("val/", metrics.validation_metrics(recipe, groups))
@@ -206,10 +219,12 @@ class Training:
         else:
             row = {name: value for name, value in row.items() if not name.startswith("timing_s/")}
         self.folder.append_metrics(row)
-        self._unsaved = None if saving else state
+        # Saving takes every process, and after a failure the others may be gone.
+        self._unsaved = None if saving or jax.process_count() > 1 else state
         self._announce(row)
-        saved = self.checkpoints.steps()
-        self.checkpoints.keep({0, *saved[-2:], metrics.best_step(self.rows, saved) or 0})
+        if self.folder.is_writer:
+            saved = self.checkpoints.steps()
+            self.checkpoints.keep({0, *saved[-2:], metrics.best_step(self.rows, saved) or 0})
 
     def _learn(self, step: int, groups: Sequence[Group]) -> Metrics:
         recipe = self.recipe
@@ -238,12 +253,12 @@ class Training:
 
     def _bill(self, trained: int) -> Metrics:
         """What the sampler has done since the last step's line."""
-        used = self._usage.copy()
+        used = sum(hosts.gather(self._usage.copy()), Counter[str]())
         new, self._billed = used - self._billed, used
         return metrics.usage_metrics(self.recipe, {**new, "train": trained})
 
     def _keep_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
-        write_episodes(self.folder.episodes_path(kind, step), groups)
+        self.folder.write_episodes(kind, step, groups)
         # Failures first, then the groups whose rewards differ most: those are worth reading.
         ranked = sorted(groups, key=lambda group: (all(e.reward for e in group), is_flat(group)))
         self.tracker.log_episodes(
@@ -289,6 +304,10 @@ class Training:
             self.display.say(
                 f"Step {saved[-1]} is saved in {self.folder.path}. --resume goes on from there."
             )
+
+
+def _from_all_hosts(groups: list[Group]) -> list[Group]:
+    return [group for share in hosts.gather(groups) for group in share]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mtrl_jax.model.precision import product
+from mtrl_jax.model.precision import product, to_storage
 
 MASKED = -1e30
 
@@ -93,19 +93,25 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Array, A
     def tile_gradient(blocks_gradient: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         tile, output, upstream, log_total, order, visits, visit_count = inputs
         baseline = (upstream * output).sum(-1, keepdims=True)
+        # Rounded and turned once for all blocks: a CPU has no fast product that turns its left side.
+        tile_t, upstream_t = (to_storage(x.swapaxes(1, 2), dtype) for x in (tile, upstream))
+        zeros, tile, upstream = (
+            jnp.zeros_like(tile),
+            *(to_storage(x, dtype) for x in (tile, upstream)),
+        )
 
         def visit(step: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
             block = visits[step]
             keys, values = blocks[block]
             weights = jnp.exp(_scores(tile, keys, order, view, block, dtype) - log_total)
             d_scores = weights * (product("hqd,hkd->hqk", upstream, values, dtype) - baseline)
-            d_keys = product("hqd,hqk->hdk", tile, d_scores, dtype)
-            d_values = product("hqd,hqk->hdk", upstream, weights, dtype)
+            d_keys = product("hdq,hqk->hdk", tile_t, d_scores, dtype)
+            d_values = product("hdq,hqk->hdk", upstream_t, weights, dtype)
             d_tile = product("hqk,hkd->hqd", d_scores, keys, dtype)
             d_block = gradients[0][block] + jnp.stack([d_keys, d_values])
             return gradients[0].at[block].set(d_block), gradients[1] + d_tile
 
-        return jax.lax.fori_loop(0, visit_count, visit, (blocks_gradient, jnp.zeros_like(tile)))
+        return jax.lax.fori_loop(0, visit_count, visit, (blocks_gradient, zeros))
 
     tiled = [_to_tiles(x, len(view.order), kv.shape[2]) for x in (queries, outputs, cotangent)]
     blocks_gradient, tiles_gradient = jax.lax.scan(

@@ -17,6 +17,7 @@ from safetensors.numpy import save_file
 from mtrl_jax.errors import UserError
 from mtrl_jax.files import read_json_object
 from mtrl_jax.model.config import ModelConfig, read_config
+from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, initial_weights
 
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
@@ -31,7 +32,9 @@ def load_config(folder: Path) -> ModelConfig:
         raise UserError(f"{folder / 'config.json'}: {error}") from error
 
 
-def load_params(folder: Path, config: ModelConfig, frozen: bool) -> dict[str, Any]:
+def load_params(
+    folder: Path, config: ModelConfig, placement: Placement, frozen: bool
+) -> dict[str, Any]:
     """The "params" collection. Frozen matrices take `config.dtype`; trained ones are float32."""
     narrow = config.dtype == "bfloat16" and frozen
     shapes = jax.eval_shape(
@@ -57,7 +60,9 @@ def load_params(folder: Path, config: ModelConfig, frozen: bool) -> dict[str, An
                 values[layer] = tensor
             if stacked and dtype == jnp.bfloat16:
                 values = values.view(np.uint16)  # see `precision`
-            params[path] = jax.device_put(values.reshape(shape.shape))
+            params[path] = jax.device_put(
+                values.reshape(shape.shape), placement.sharding(path, shape.shape)
+            )
     return unflatten_dict(params)
 
 

@@ -9,7 +9,7 @@ from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.precision import linear
 
 IMPOSSIBLE = -1e30
-CHUNK = 64
+CHUNK = 256
 DRAW_BLOCK = 256
 
 

@@ -7,15 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mtrl_jax.core.losses import Objective
+from mtrl_jax.core.losses import SUMS, Objective
 from mtrl_jax.core.packing import TARGETS_PER_TOKEN, Row, Targets
 from mtrl_jax.model.attention import Visibility, attend, plan_visibility
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.logprobs import target_logprobs
 from mtrl_jax.model.transformer import Weights, forward, output_embedding
-
-TILE = 128
-BLOCK = 256
 
 
 class PaddedRow(NamedTuple):
@@ -41,14 +38,14 @@ def pad(values: np.ndarray, length: int, fill: float = 0) -> np.ndarray:
     return padded
 
 
-def pad_row(row: Row, length: int, trunk_capacity: int) -> PaddedRow:
+def pad_row(row: Row, length: int, trunk_capacity: int, tile: int, block: int) -> PaddedRow:
     nodes = np.arange(len(row), dtype=np.int32)
     positions = row.tree.depths + np.int32(row.depth)
     # The keys are the trunk stack, whose first `depth` entries all tokens see, then the row's own.
     trunk_end = pad(np.full(row.depth, length, np.int32), trunk_capacity)
     first = np.concatenate([np.zeros_like(trunk_end), pad(nodes, length, length)])
     end = np.concatenate([trunk_end, pad(row.tree.subtree_end, length)])
-    tile, block = int(np.gcd(length, TILE)), int(np.gcd(len(end), BLOCK))
+    tile, block = int(np.gcd(length, tile)), int(np.gcd(len(end), block))
     room = TARGETS_PER_TOKEN * length
     targets = Targets(*(pad(column, room) for column in row.targets))
     return PaddedRow(
@@ -60,8 +57,13 @@ def pad_row(row: Row, length: int, trunk_capacity: int) -> PaddedRow:
     )
 
 
-def empty_trunk(config: ModelConfig, capacity: int) -> Array:
-    return jnp.zeros((config.layers, capacity, 2, config.kv_heads, config.head_size))
+def empty_totals(
+    config: ModelConfig, capacity: int, trainable: Weights, zero: Array
+) -> tuple[Array, Gradients]:
+    """An empty trunk stack, and gradients of 0."""
+    trunk = jnp.full((config.layers, capacity, 2, config.kv_heads, config.head_size), zero)
+    zeros = jax.tree.map(lambda weight: jnp.full(weight.shape, zero), trainable)
+    return trunk, Gradients(zeros, trunk, dict.fromkeys(SUMS, zero))
 
 
 def push_trunk(config: ModelConfig, weights: Weights, row: PaddedRow, trunk: Array) -> Array:
@@ -71,7 +73,7 @@ def push_trunk(config: ModelConfig, weights: Weights, row: PaddedRow, trunk: Arr
 
 
 def row_logprobs(
-    config: ModelConfig, weights: Weights, row: PaddedRow, trunk: Array, temperature: Array
+    config: ModelConfig, weights: Weights, temperature: Array, row: PaddedRow, trunk: Array
 ) -> Array:
     hidden, _ = _hidden_and_kv(config, weights, row, trunk)
     head, targets = output_embedding(config, weights), row.targets
@@ -83,9 +85,9 @@ def add_row_gradient(
     objective: Objective,
     trainable: Weights,
     frozen: Weights,
+    temperature: Array,
     row: PaddedRow,
     trunk: Array,
-    temperature: Array,
     totals: Gradients,
 ) -> Gradients:
     """Add a row's gradient. A trunk row also passes back what the rows beneath it left for it."""

@@ -42,7 +42,7 @@ Policy = Callable[[ChatCall], Awaitable[Turn]]
 
 class TokenSource(Protocol):
     async def generate(
-        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Any = None
+        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Any, episode: int
     ) -> Sample: ...
 
 
@@ -72,7 +72,7 @@ class ModelPolicy:
 
         seed = derive_seed(call.seed, call.number)
         sample = await self.sampler.generate(
-            prompt, replace(call.sampling, max_tokens=cap), seed, watch
+            prompt, replace(call.sampling, max_tokens=cap), seed, watch, call.seed
         )
         cached = sample.cached_tokens
         self.usage.update(prefill=len(prompt) - cached, cached=cached, sample=len(sample.ids))

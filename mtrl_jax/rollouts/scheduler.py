@@ -25,7 +25,9 @@ def count_steps(recipe: Recipe, mixture: Mixture) -> int:
 
 
 class Scheduler:
-    def __init__(self, rollouts: Rollouts, steps_done: int) -> None:
+    def __init__(self, rollouts: Rollouts, steps_done: int, share: slice) -> None:
+        """`share` picks this process's tasks out of each step's."""
+        self._share = share
         self._rollouts, self._recipe = rollouts, rollouts.runner.recipe
         recipe, mixture = self._recipe, rollouts.runner.mixture
         draws = mixture.draws(recipe.seed, "train")
@@ -41,16 +43,20 @@ class Scheduler:
             if not (tasks := list(islice(self._draws, recipe.global_batch_size))):
                 break
             self._started += 1
-            self._batches[self._started] = self._rollouts.start(self._play(tasks, self._started))
+            self._batches[self._started] = self._rollouts.start(
+                self._play(tasks[self._share], self._started)
+            )
         return self._rollouts.wait(self._batches.pop(step))
 
     async def _play(self, tasks: list[Task], step: int) -> list[Group]:
         recipe, runner = self._recipe, self._rollouts.runner
         spare_tasks = runner.mixture.draws(recipe.seed, "replace", step)
-        spares = islice(spare_tasks, recipe.max_group_replacements)
+        spares = islice(
+            spare_tasks, self._share.start, recipe.max_group_replacements, self._share.step
+        )
         groups: list[Group] = []
         while tasks:
-            purpose = "train", step, len(groups)
+            purpose = "train", step, self._share.start, len(groups)
             played = await runner.groups(tasks, recipe.group_size, recipe.sampling, *purpose)
             groups += played
             tasks = list(islice(spares, sum(map(is_flat, played))))

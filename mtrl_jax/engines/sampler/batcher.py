@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from mtrl_jax.engines.sampler.decoder import Decoder, Request, Watcher
+from mtrl_jax.model.config import ModelConfig
+from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.records import Sample, Sampling
 
@@ -17,21 +19,29 @@ PATIENCE_PER_TURN_S = 0.005
 class Sampler:
     """Call `publish` from any thread, and everything else from the loop that runs the episodes."""
 
-    def __init__(self, decoder: Decoder, weights: Weights, version: int = 0) -> None:
-        self.decoder = decoder
-        self._published = (weights, version)
-        self._loaded: tuple[Weights, int] | None = self._published
-        decoder.load(weights, version)
+    def __init__(
+        self, config: ModelConfig, stop_ids: Collection[int], capacity: int, placement: Placement
+    ) -> None:
+        """Each lane gets a decoder with a cache of `capacity` tokens. Call `start` next."""
+        self._placement = placement
+        lanes = map(placement.lane, range(placement.lanes))
+        self.decoders = [Decoder(config, stop_ids, capacity, lane) for lane in lanes]
+        self._loaded: list[tuple[Weights, int] | None] = [None] * placement.lanes
         self._open: dict[Request, tuple[int, asyncio.Future[Sample]]] = {}
         self._changed = asyncio.Event()
-        self._worker = ThreadPoolExecutor(1, "mtrl-sampler")
+        self._worker = ThreadPoolExecutor(placement.lanes, "mtrl-sampler")
         self._serving: asyncio.Task[None] | None = None
         self._steps = self._expected = 0
         self._patience = PATIENCE_S
 
+    def start(self, weights: Weights, version: int = 0) -> None:
+        """Load the first weights, and compile."""
+        self.publish(weights, version)
+        list(self._worker.map(lambda lane: self._step(lane, []), range(len(self.decoders))))
+
     def publish(self, weights: Weights, version: int) -> None:
         """Use these weights, and an empty cache, from the next step on. Episodes carry on."""
-        self._published = (weights, version)
+        self._published = (self._placement.put(weights), version)
         self._patience = PATIENCE_S
 
     def expect(self, requests: int) -> None:
@@ -44,11 +54,22 @@ class Sampler:
         self._changed.set()
 
     async def generate(
-        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None
+        self,
+        prompt_ids: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        watch: Watcher | None = None,
+        episode: int = 0,
     ) -> Sample:
-        if not 0 < len(prompt_ids) < len(prompt_ids) + sampling.max_tokens <= self.decoder.capacity:
+        """The turns of one `episode` go to one device, which has their keys and values."""
+        if (
+            not 0
+            < len(prompt_ids)
+            < len(prompt_ids) + sampling.max_tokens
+            <= self.decoders[0].capacity
+        ):
             raise ValueError("A request needs a prompt and a reply that fit in the KV cache.")
-        request = Request(prompt_ids, sampling, seed, watch)
+        request = Request(prompt_ids, sampling, seed, watch, episode % len(self.decoders))
         future = asyncio.get_running_loop().create_future()
         self._open[request] = self._steps, future
         self._changed.set()
@@ -66,12 +87,14 @@ class Sampler:
         while await self._gather():
             requests = sorted(self._open, key=lambda r: (self._open[r][0], r.sort_key, r.seed))
             self._steps += 1
-            failure = None
-            try:
-                await asyncio.get_running_loop().run_in_executor(self._worker, self._step, requests)
-            except Exception as error:
-                failure = error
+            loop, lanes = asyncio.get_running_loop(), range(len(self.decoders))
+            shares = [[request for request in requests if request.lane == lane] for lane in lanes]
+            steps = [
+                loop.run_in_executor(self._worker, self._step, *work) for work in enumerate(shares)
+            ]
+            failures = await asyncio.gather(*steps, return_exceptions=True)
             for request in requests:
+                failure = failures[request.lane]
                 if (failure or request.done) and request in self._open:
                     self._finish(request, failure)
 
@@ -86,14 +109,15 @@ class Sampler:
             self._patience -= time.monotonic() - started
         return bool(self._open)
 
-    def _step(self, requests: list[Request]) -> None:
-        published, loaded, self._loaded = self._published, self._loaded, None
+    def _step(self, lane: int, requests: list[Request]) -> None:
+        published, loaded, self._loaded[lane] = self._published, self._loaded[lane], None
         if published is not loaded:
-            self.decoder.load(*published)
-        self.decoder.step(requests)
-        self._loaded = published  # not reached after a failure, which may have spoilt the cache
+            self.decoders[lane].load(self._placement.copy_in_lane(published[0], lane), published[1])
+        if requests:
+            self.decoders[lane].step(requests)
+        self._loaded[lane] = published  # a failure may have spoilt the cache
 
-    def _finish(self, request: Request, failure: Exception | None) -> None:
+    def _finish(self, request: Request, failure: BaseException | None) -> None:
         _, future = self._open.pop(request)
         self._patience += PATIENCE_PER_TURN_S
         if future.done():

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,20 +14,24 @@ from mtrl_jax.errors import RunError
 from mtrl_jax.model import decoding
 from mtrl_jax.model.attention import plan_visibility
 from mtrl_jax.model.config import ModelConfig
+from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.rows import pad
 from mtrl_jax.model.transformer import Weights, output_embedding
 from mtrl_jax.records import Sample, Sampling
 
-STEP_SIZES = (8, 32, 64, 256)
-"""The numbers of tokens that a step is padded to."""
-DRAW_SIZES = (8, 32, 128)
+DRAW_SIZES = (8, 16, 32, 128)
 MAX_REQUESTS = DRAW_SIZES[-1]
-TILE = 32
-BLOCK = 256
 
-_extend_pool = jax.jit(decoding.extend_pool, static_argnums=0, donate_argnames="pool")
-_draw = jax.jit(decoding.draw, static_argnums=0)
 
+class Shapes(NamedTuple):
+    tiles: dict[int, int]
+    """The numbers of tokens that a step is padded to, and the queries per attention product."""
+    block: int
+
+
+# A tile's queries all meet the keys of any one of them, so small tiles waste least.
+CPU_SHAPES = Shapes({8: 8, 16: 16, 32: 16, 64: 16, 128: 16, 256: 32}, block=256)
+ACCELERATOR_SHAPES = Shapes({32: 32, 128: 128, 512: 512, 2048: 512}, block=4096)
 
 Watcher = Callable[[Sequence[int]], bool]
 """Sees the reply's ids after each token, on the sampler's thread. True ends the reply."""
@@ -36,9 +41,14 @@ class Request:
     """A turn being generated."""
 
     def __init__(
-        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Watcher | None = None
+        self,
+        prompt_ids: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        watch: Watcher | None = None,
+        lane: int = 0,
     ) -> None:
-        self.watch = watch
+        self.watch, self.lane = watch, lane
         self.sampling, self.seed, self.random = sampling, seed, random.Random(seed)
         self.prompt_length = len(prompt_ids)
         self.tokens = list(prompt_ids)
@@ -56,9 +66,15 @@ class Request:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, stop_ids: Collection[int], capacity: int) -> None:
+    def __init__(
+        self, config: ModelConfig, stop_ids: Collection[int], capacity: int, placement: Placement
+    ) -> None:
         self.config, self.stop_ids = config, stop_ids
-        self.capacity = -(-capacity // BLOCK) * BLOCK
+        self.placement = placement
+        self._tiles, self._block = CPU_SHAPES if placement.on_cpu else ACCELERATOR_SHAPES
+        self.capacity = -(-capacity // self._block) * self._block
+        self._extend_pool = placement.jit(decoding.extend_pool, config, donate=(2,))
+        self._draw = placement.jit(decoding.draw, config)
         self.tokens_computed = 0
         self._pool: jax.Array | None = None
         self._generation = 0
@@ -69,7 +85,7 @@ class Decoder:
         self._cache = PrefixCache(self.capacity)
         self._generation += 1
         if self._pool is None or self._pool.is_deleted():
-            self._pool = decoding.empty_pool(self.config, self.capacity)
+            self._pool = self.placement.jit(decoding.empty_pool, self.config, self.capacity)()
             self._compile()
 
     def step(self, requests: Sequence[Request]) -> None:
@@ -78,7 +94,7 @@ class Decoder:
         # By tokens, not slots: rounding must not depend on where things happen to be stored.
         running.sort(key=lambda request: request.sort_key[: 4 * len(request.path)])
         new, rows = self._lay_out(running, new_slots)
-        hidden, self._pool = _extend_pool(self.config, self._weights, new, self._pool)
+        hidden, self._pool = self._extend_pool(self._weights, new, self._pool)
         self.tokens_computed += len(new_slots)
         if ready := [request for request in running if len(request.path) == len(request.tokens)]:
             self._draw_next(ready, np.asarray(hidden), rows)
@@ -90,14 +106,14 @@ class Decoder:
         running: list[Request] = []
         new_slots: dict[int, int] = {}
         for request in requests[:MAX_REQUESTS]:
-            if len(new_slots) == STEP_SIZES[-1]:
+            if len(new_slots) == max(self._tiles):
                 break
             known = request.path if request.generation == self._generation else request.path[:0]
             # The last token is always computed, for its hidden state.
             if found := cache.match(_tip(known), request.tokens[len(known) : -1]):
                 known = np.append(known, np.array(found, np.int32))
             cache.touch(known)
-            tokens = request.tokens[len(known) :][: STEP_SIZES[-1] - len(new_slots)]
+            tokens = request.tokens[len(known) :][: max(self._tiles) - len(new_slots)]
             if cache.free < len(tokens) and cache.evict(len(tokens)):
                 self._generation += 1
             if cache.free < len(tokens):
@@ -120,15 +136,15 @@ class Decoder:
         tree = build_tree([request.path for request in running])
         nodes = np.flatnonzero(np.isin(tree.values, list(new_slots), kind="table")).astype(np.int32)
         slots = tree.values[nodes].tolist()
-        size = next(size for size in STEP_SIZES if size >= len(slots))
+        size = next(size for size in self._tiles if size >= len(slots))
         first = np.arange(self.capacity, dtype=np.int32)
         end = pad(tree.subtree_end, self.capacity)
         new = decoding.NewTokens(
             tokens=pad(np.array([new_slots[slot] for slot in slots], np.int32), size),
             positions=pad(tree.depths[nodes], size),
             slots=pad(tree.values[nodes], size, self.capacity),
-            key_slots=pad(tree.values, self.capacity, tree.values[0]).reshape(-1, BLOCK),
-            view=plan_visibility(pad(nodes, size, -1), first, end, min(size, TILE), BLOCK),
+            key_slots=pad(tree.values, self.capacity, tree.values[0]).reshape(-1, self._block),
+            view=plan_visibility(pad(nodes, size, -1), first, end, self._tiles[size], self._block),
         )
         return new, {slot: row for row, slot in enumerate(slots)}
 
@@ -142,7 +158,7 @@ class Decoder:
         chosen = pad(np.array([distinct[key] for key in keys], np.int32), MAX_REQUESTS)
         draws = decoding.Draws(pad(temperatures, size, 1), pad(top_ps, size, 1), chosen, uniforms)
         head = output_embedding(self.config, self._weights)
-        drawn = _draw(self.config, head, hidden[pad(sources.astype(int), size)], draws)
+        drawn = self._draw(head, hidden[pad(sources.astype(int), size)], draws)
         columns = (np.asarray(column).tolist() for column in drawn)
         for request, token, logprob, entropy in zip(ready, *columns, strict=False):
             if not math.isfinite(logprob):
@@ -160,7 +176,7 @@ class Decoder:
 
     def _compile(self) -> None:
         """Meet every shape now, so that no rollout's timeout pays for compiling."""
-        for size in sorted({*STEP_SIZES, *DRAW_SIZES}):
+        for size in sorted({*self._tiles, *DRAW_SIZES}):
             count = min(size, MAX_REQUESTS)
             # Distinct temperatures make distinct distributions of one shared prompt.
             self._cache = PrefixCache(self.capacity)

@@ -1,0 +1,59 @@
+"""The processes of a job that spans hosts. Each runs the same loop on its share of the tasks."""
+
+import pickle
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from mtrl_jax.errors import RunError, UserError
+
+HEARTBEAT_TIMEOUT_S = 30
+T = TypeVar("T")
+
+
+def join(coordinator: str, processes: int | None, process_id: int | None) -> None:
+    """`coordinator` is HOST:PORT of process 0, or "auto" on a cluster that JAX can detect."""
+    settings: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_TIMEOUT_S}
+    if coordinator != "auto":
+        if processes is None or process_id is None or not 0 <= process_id < processes:
+            raise UserError("--coordinator needs --processes N and a --process-id below N.")
+        if not coordinator.rpartition(":")[2].isdecimal():
+            raise UserError("--coordinator should be HOST:PORT, or auto.")
+        settings |= {
+            "coordinator_address": coordinator,
+            # JAX would listen on every address.
+            "coordinator_bind_address": coordinator,
+            "num_processes": processes,
+            "process_id": process_id,
+            "cluster_detection_method": "deactivate",
+        }
+    try:
+        jax.distributed.initialize(**settings)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"Cannot join the other processes: {error}") from error
+    gather(None)  # connects them while they are in step
+
+
+def share() -> slice:
+    """This process's items of a list."""
+    return slice(jax.process_index(), None, jax.process_count())
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`. Waits for them all."""
+    if jax.process_count() == 1:
+        return [value]
+    data = np.frombuffer(pickle.dumps(value), np.uint8)
+    try:
+        sizes = multihost_utils.process_allgather(np.int32(len(data)))
+        # A power of two, so that few shapes are ever compiled.
+        padded = np.pad(data, (0, 2 ** int(sizes.max()).bit_length() - len(data)))
+        return [pickle.loads(part) for part in multihost_utils.process_allgather(padded)]
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise RunError(f"Another process of this job has stopped: {error}") from error

@@ -1,0 +1,148 @@
+"""Where arrays live among a host's devices, and how hosts combine theirs.
+
+Within a host the model is either copied to each device, which then works on rows of its own (a
+*lane*), or sharded, so that all devices work on one row. Between hosts it is always copied.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+# Megatron's layout: the first product of each pair splits its outputs, and the second its inputs.
+_SPLITS_OUTPUTS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head"}
+_SPLITS_INPUTS = {"o_proj", "down_proj"}
+_KV_RANK, _KV_HEADS_AXIS = 5, -2
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: tuple[Any, ...]
+    sharded: bool = False
+
+    @classmethod
+    def local(cls, sharded: bool = False) -> "Placement":
+        return cls(tuple(jax.local_devices()), sharded)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def lanes(self) -> int:
+        return 1 if self.sharded else len(self.devices)
+
+    def lane(self, index: int) -> "Placement":
+        return self if self.lanes == 1 else Placement((self.devices[index],))
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), ("devices",))
+
+    def shardings(self, tree: Any) -> Any:
+        """For weights, and for anything shaped and named like them: gradients, Adam's moments."""
+
+        def sharding(path: Any, array: Any) -> NamedSharding:
+            names = [getattr(entry, "key", None) for entry in path]
+            return self.sharding(names, np.shape(array))
+
+        return jax.tree_util.tree_map_with_path(sharding, tree)
+
+    def sharding(self, names: Any, shape: tuple[int, ...]) -> NamedSharding:
+        axis = _split_axis(set(names), len(shape)) if self.sharded else None
+        if axis is None or shape[axis] % len(self.devices):
+            return NamedSharding(self.mesh, PartitionSpec())
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * (len(shape) + axis), "devices"))
+
+    def put(self, tree: Any) -> Any:
+        return jax.device_put(tree, self.shardings(tree))
+
+    def copy_in_lane(self, tree: Any, index: int) -> Any:
+        """The copy that a lane's device already holds."""
+        if self.lanes == 1:
+            return tree
+        lane = self.lane(index)
+        return jax.tree.map(lambda array: _reassemble(array, lane.sharding((), ())), tree)
+
+    @cache  # noqa: B019
+    def jit(self, function: Callable[..., Any], *static: Any, donate: tuple[int, ...] = ()) -> Any:
+        """`function` with its first arguments fixed, and its results placed as its inputs are."""
+
+        def placed(*arguments: Any) -> Any:
+            results = function(*static, *arguments)
+            return jax.lax.with_sharding_constraint(results, self.shardings(results))
+
+        placed.__name__ = function.__name__
+        return jax.jit(placed, donate_argnums=donate)
+
+    @cache  # noqa: B019
+    def map_lanes(
+        self,
+        function: Callable[..., Any],
+        *static: Any,
+        axes: tuple[int | None, ...],
+        donate: tuple[int, ...] = (),
+    ) -> Any:
+        """Like `jit`, but where `axes` is 0 an argument has one entry per lane, as do the results."""
+        if self.lanes == 1:
+            return self.jit(function, *static, donate=donate)
+        fixed = partial(function, *static)
+        return jax.pmap(fixed, in_axes=axes, donate_argnums=donate, devices=self.devices)
+
+    def stack(self, per_lane: list[Any]) -> Any:
+        return per_lane[0] if self.lanes == 1 else jax.tree.map(lambda *x: np.stack(x), *per_lane)
+
+    def total(self, tree: Any) -> Any:
+        """The sum of `map_lanes`' results over all lanes of all hosts."""
+        if self.lanes > 1:
+            tree = self.put(_sum_first_axis(tree))
+        if jax.process_count() == 1:
+            return tree
+        stacked = jax.tree.map(partial(_on_all_hosts, stack=True), tree)
+        everywhere = jax.tree.map(lambda array: _global_sharding(array.sharding.spec), tree)
+        summed = jax.jit(_sum_first_axis, out_shardings=everywhere)(stacked)
+        return jax.tree.map(_reassemble, summed, self.shardings(tree))
+
+
+def as_global(tree: Any) -> Any:
+    """Arrays of which every host has a copy, as arrays that span the hosts. Nothing is moved."""
+    return tree if jax.process_count() == 1 else jax.tree.map(_on_all_hosts, tree)
+
+
+def _split_axis(names: set[Any], rank: int) -> int | None:
+    if rank == _KV_RANK:
+        return _KV_HEADS_AXIS
+    if names & _SPLITS_OUTPUTS and "A" not in names:
+        return -1 if "bias" in names else -2
+    return -1 if names & _SPLITS_INPUTS and not names & {"B", "bias"} else None
+
+
+@jax.jit
+def _sum_first_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array.sum(0), tree)
+
+
+def _global_sharding(spec: Any) -> NamedSharding:
+    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    grid = np.array(devices).reshape(jax.process_count(), -1)
+    return NamedSharding(Mesh(grid, ("hosts", "devices")), PartitionSpec(*spec))
+
+
+def _on_all_hosts(array: jax.Array, stack: bool = False) -> jax.Array:
+    spec = array.sharding.spec  # type: ignore[attr-defined]
+    if not stack:
+        return _reassemble(array, _global_sharding(spec))
+    shards = [shard.data[None] for shard in array.addressable_shards]
+    shape = jax.process_count(), *array.shape
+    return jax.make_array_from_single_device_arrays(
+        shape, _global_sharding(("hosts", *spec)), shards
+    )
+
+
+def _reassemble(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    shards = [s.data for s in array.addressable_shards if s.device in sharding.device_set]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
