@@ -50,11 +50,12 @@ def attend_blocks(
 
     def attend_tile(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         tile, order, visits, visit_count = inputs
+        stored = to_storage(tile, dtype)
 
         def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             output, peak, total = state
             keys, values = fetch(visits[step])
-            scores = _scores(tile, keys, order, view, visits[step], dtype)
+            scores = _scores(stored, keys, order, view, visits[step], dtype)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             output = output * decay + product("hqk,hkd->hqd", weights, values, dtype)
@@ -81,24 +82,19 @@ def attend(queries: Array, kv: Array, view: Visibility, dtype: str) -> Array:
 
 
 def _attend_forward(queries: Array, kv: Array, view: Visibility, dtype: str) -> tuple[Array, Any]:
-    blocks = _to_blocks(kv, view)
+    blocks = to_storage(_to_blocks(kv, view), dtype)
     outputs, log_totals = attend_blocks(queries, lambda b: blocks[b], kv.shape[2], view, dtype)
-    return outputs, (queries, kv, view, outputs, log_totals)
+    return outputs, (to_storage(queries, dtype), blocks, view, outputs, log_totals)
 
 
 def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
-    queries, kv, view, outputs, log_totals = saved
-    blocks = _to_blocks(kv, view)
+    queries, blocks, view, outputs, log_totals = saved
+    _, _, kv_heads, _, size = blocks.shape
 
     def tile_gradient(blocks_gradient: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        tile, output, upstream, log_total, order, visits, visit_count = inputs
-        baseline = (upstream * output).sum(-1, keepdims=True)
-        # Rounded and turned once for all blocks: a CPU has no fast product that turns its left side.
-        tile_t, upstream_t = (to_storage(x.swapaxes(1, 2), dtype) for x in (tile, upstream))
-        zeros, tile, upstream = (
-            jnp.zeros_like(tile),
-            *(to_storage(x, dtype) for x in (tile, upstream)),
-        )
+        tile, upstream, baseline, log_total, order, visits, visit_count = inputs
+        # Turned once for all blocks: a CPU has no fast product that turns its left side.
+        tile_t, upstream_t = tile.swapaxes(1, 2), upstream.swapaxes(1, 2)
 
         def visit(step: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
             block = visits[step]
@@ -111,15 +107,19 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Array, A
             d_block = gradients[0][block] + jnp.stack([d_keys, d_values])
             return gradients[0].at[block].set(d_block), gradients[1] + d_tile
 
-        return jax.lax.fori_loop(0, visit_count, visit, (blocks_gradient, zeros))
+        return jax.lax.fori_loop(0, visit_count, visit, (blocks_gradient, jnp.zeros(tile.shape)))
 
-    tiled = [_to_tiles(x, len(view.order), kv.shape[2]) for x in (queries, outputs, cotangent)]
+    baselines = (cotangent * outputs).sum(-1, keepdims=True)
+    tiled = [
+        _to_tiles(x, len(view.order), kv_heads)
+        for x in (queries, to_storage(cotangent, dtype), baselines)
+    ]
     blocks_gradient, tiles_gradient = jax.lax.scan(
         tile_gradient,
-        jnp.zeros_like(blocks.swapaxes(-1, -2)),
+        jnp.zeros(blocks.swapaxes(-1, -2).shape),
         (*tiled, log_totals, view.order, view.visits, view.visit_count),
     )
-    kv_gradient = jnp.moveaxis(blocks_gradient, -1, 1).reshape(kv.shape)
+    kv_gradient = jnp.moveaxis(blocks_gradient, -1, 1).reshape(-1, 2, kv_heads, size)
     return _from_tiles(tiles_gradient, queries.shape), kv_gradient, None
 
 
