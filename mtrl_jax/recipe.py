@@ -237,7 +237,7 @@ def _anchor(keys: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
         for folder in folders:
             path = folder / os.path.expanduser(file + marker[:-1])
             # A bare word is a built-in name, unless the folder that it names holds such a thing.
-            if file and os.path.exists(path) and not _is_unrelated_folder(path, file):
+            if file and os.path.exists(path) and not _is_unrelated_folder(path, str(value)):
                 return f"{os.path.abspath(path)}{marker[-1:]}{name}"
         return str(value)
 

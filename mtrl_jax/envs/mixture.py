@@ -58,7 +58,7 @@ class Mixture:
     def unscored(self) -> "Mixture":
         """The same tasks and tools, for episodes that need no verdict."""
         other = copy.copy(self)
-        other.parts = {n: replace(part, score=lambda _: False) for n, part in self.parts.items()}
+        other.parts = {n: replace(part, score=_no_score) for n, part in self.parts.items()}
         return other
 
     def tasks(self, split: str) -> list[Task]:
@@ -133,6 +133,10 @@ def _with_judges(environment: Environment, recipe: Recipe) -> Environment:
     named = {"reward": recipe.reward, "score": recipe.scorer}
     given = {key: import_function(code) for key, code in named.items() if code}
     return replace(environment, **given) if given else environment
+
+
+async def _no_score(episode: object) -> bool:
+    return False
 
 
 def _name(source: Any) -> str:

@@ -14,7 +14,7 @@ group_size: 4
 learning_rate: 1.0e-4
 max_steps: 10
 max_epochs: 100
-val_every: 5
+val_every: 10
 max_steps_off_policy: 0
 sampling_max_tokens: 128
 max_turns: 12

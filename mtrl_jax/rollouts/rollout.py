@@ -82,8 +82,11 @@ class Rollout:
         return None if text is None else {"role": "user", "content": str(text)}
 
     async def _open(self, environment: Environment) -> None:
-        self._world = world = await call(environment.world, self.task, if_abandoned=_close)
-        self._toolbox = await call(environment.toolbox, world)
+        if environment.world is World:  # runs none of the user's code, so it needs no thread
+            self._toolbox = environment.toolbox(World(self.task))
+        else:
+            self._world = world = await call(environment.world, self.task, if_abandoned=_close)
+            self._toolbox = await call(environment.toolbox, world)
         self.messages = environment.opening(self.task)
         self.tools = [tool.schema for tool in self._toolbox.values()]
 

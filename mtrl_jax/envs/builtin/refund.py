@@ -31,14 +31,16 @@ def refund(seed: int = 0) -> Environment:
     for order_id, customer_id in zip(distinct_ids(rng, "A"), distinct_ids(rng, "C"), strict=True):
         (status,) = rng.choices(["lost", "shipped", "delivered"], [1, 1, 3])
         standing = rng.choice(list(BY_STANDING))
-        orders[order_id] = {"status": status, "customer_id": customer_id}
+        orders[order_id] = {"status": status}
+        if status == "delivered":
+            orders[order_id]["customer_id"] = customer_id
         customers[customer_id] = {"standing": standing}
         labels = {"decision": BY_STATUS.get(status, BY_STANDING[standing])}
         data = {"order_id": order_id, "customer_id": customer_id}
         tasks.append(Task(rng.choice(TICKETS).format(order_id), labels, data, order_id))
 
     def get_order(order_id: str) -> dict[str, str]:
-        """An order's status and customer."""
+        """An order's status, and who received it."""
         return look_up(orders, order_id)
 
     def get_customer(customer_id: str) -> dict[str, str]:

@@ -1,0 +1,198 @@
+"""Stand-ins for the slow parts, and ways to run the product as a user does."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from mtrl_jax.chat.format import ChatFormat
+from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.jobs.scratch import TEMPLATE
+from mtrl_jax.recipe import Recipe
+from mtrl_jax.records import Sample
+from mtrl_jax.rollouts.policies import ModelPolicy
+from mtrl_jax.rollouts.service import Rollouts, find_agent
+
+ROOT = Path(__file__).parents[1]
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """One token per byte, and one merge: "ab". Its pad token is its end of turn, as SmolLM2's is."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("a", "b")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|python_tag|>"])
+    ends = {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **ends)
+
+
+class Puppet:
+    """A sampler that says what `speak(prompt's text)` returns: text, or ids."""
+
+    def __init__(self, speak, template=TEMPLATE, window=100_000, delay=0.0):
+        self.chat = ChatFormat(byte_tokenizer(template))
+        self.speak, self.delay, self.version, self.asked = speak, delay, 0, []
+        self.policy = ModelPolicy(self.chat, self, window)
+
+    @classmethod
+    def saying(cls, *replies, **options):
+        def speak(prompt):
+            return replies[min(prompt.count("<|im_start|>assistant"), len(replies)) - 1]
+
+        return cls(speak, **options)
+
+    async def generate(self, prompt_ids, sampling, seed, watch, episode):
+        self.asked[:] = [sampling]
+        ids, version = self.speak(self.chat.decode(prompt_ids)), self.version
+        if isinstance(ids, str):
+            ids = self.chat.tokenizer.encode(ids + "<|im_end|>")
+        for length in range(1, min(len(ids), sampling.max_tokens) + 1):
+            if self.delay:
+                await asyncio.sleep(self.delay)
+            if watch(ids[:length]):
+                break
+        return Sample(prompt_ids, ids[:length], [-1.0] * length, version)
+
+
+def call_text(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def rollouts_for(env, puppet, **keys):
+    defaults = {"val_fraction": 0, "test_fraction": 0, "rollout_max_retries": 0}
+    recipe = Recipe().updated(env=env, **defaults | keys)
+    mixture = Mixture.of_prompts(recipe)
+    return Rollouts(recipe, mixture, puppet.policy, find_agent(recipe, mixture))
+
+
+def play_all(rollouts, size=1):
+    runner = rollouts.runner
+    tasks = sorted(runner.mixture.tasks("all"), key=lambda task: task.prompt)
+    return [e for group in rollouts.run(tasks, size, runner.recipe.sampling) for e in group]
+
+
+def play(env, puppet, size=1, **keys):
+    with rollouts_for(env, puppet, **keys) as rollouts:
+        return play_all(rollouts, size)
+
+
+def arguments(keys):
+    return [f"{key}={'null' if value is None else value}" for key, value in keys.items()]
+
+
+def mtrl(*words, env=None):
+    command = [sys.executable, "-m", "mtrl_jax", *map(str, words)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=400, env=os.environ | (env or {})
+    )
+
+
+@contextmanager
+def background(*words, env=None):
+    """A Python process whose output goes to `process.log`."""
+    log = Path(f"process-{time.monotonic_ns()}.log").absolute()
+    with log.open("w") as file:
+        command = [sys.executable, *map(str, words)]
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | (env or {}))
+    process.log = log
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_until(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.log.read_text()
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def http_server(handle):
+    """Yields the URL of a loopback server. `handle(body, headers)` gives JSON, or (status, JSON)."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            reply = handle(body, self.headers)
+            status, reply = reply if isinstance(reply, tuple) else (200, reply)
+            self.send_response(status)
+            self.send_header("Retry-After", "0")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+        def handle_error(self, request, address):
+            if not isinstance(sys.exception(), ConnectionError):
+                super().handle_error(request, address)
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def completion(content="", calls=()):
+    """What an OpenAI-compatible server answers. `calls` are (name, arguments)."""
+    functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
+    calls = [{"id": f"c{n}", "type": "function", "function": f} for n, f in enumerate(functions)]
+    message = {"role": "assistant", "content": content, "tool_calls": calls}
+    return {
+        "choices": [{"message": message}],
+        "usage": {"prompt_tokens": 9, "completion_tokens": 4},
+    }
+
+
+def write_sop(folder, rows=None, inputs=("order_id",), outputs=("action",), files=None):
+    """A small SOP folder of our own. A `files` entry of None leaves that file out."""
+    rows = rows or [
+        {"order_id": f"{n:03}", "state": state, "action": {"new": "pack", "paid": "ship"}[state]}
+        for n, state in enumerate(["new", "paid", "paid", "new", "paid"] * 4)
+    ]
+    schema = {"properties": {"order_id": {"type": "string"}}, "required": ["order_id"]}
+    lines = [list(rows[0]), *(row.values() for row in rows)]
+    contents = {
+        "sop.txt": "Look up the order. Pack it if it is new, and ship it if it is paid.",
+        "toolspecs.json": [{"toolSpec": {"name": "look_up", "inputSchema": {"json": schema}}}],
+        "metadata.json": {"input_columns": list(inputs), "output_columns": list(outputs)},
+        "replay.json": {"tools": {"look_up": {"key": ["order_id"], "returns": ["state"]}}},
+        "test_set_with_outputs.csv": "".join(
+            ",".join(f'"{c}"' for c in line) + "\n" for line in lines
+        ),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in (contents | (files or {})).items():
+        if content is not None:
+            (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder

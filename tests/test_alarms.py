@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from mtrl_jax.jobs.alarms import diagnose
+from mtrl_jax.recipe import Recipe
+
+STEPS = 40
+RISING = np.linspace(0.4, 0.8, STEPS)
+
+
+def curves(seed=0, **changes):
+    """A healthy run's metrics with some replaced. `success` follows `reward` unless it is given."""
+    noise = np.random.default_rng(seed).normal(0, 0.02, STEPS)
+    reward = changes.pop("reward", RISING) + noise
+    success = changes.pop("success") + noise if "success" in changes else reward
+    columns = {
+        "rollout/reward/mean": reward,
+        "rollout/success_rate": success,
+        "rollout/reward/min": 0,
+        "rollout/reward/max": 1,
+        "rollout/completion_rate": 1,
+        "analysis/batch_valid_ratio": 0.6,
+        "training/entropy": 0.3,
+        "training/logprob_gap": 0.002,
+        "training/staleness_max": 0,
+        "training/num_trajectories": 64,
+    } | {name.replace("__", "/"): values for name, values in changes.items()}
+    rows = [
+        {"step": n + 1} | {k: float(np.broadcast_to(v, STEPS)[n]) for k, v in columns.items()}
+        for n in range(STEPS)
+    ]
+    return {finding.code for finding in diagnose(Recipe(), rows)}
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("reward_hacking", {"reward": np.linspace(0.4, 0.95, STEPS), "success": 0.4}),
+        ("reward_hacking", {"success": np.linspace(0.6, 0.35, STEPS)}),
+        ("reward_flat", {"reward": 0.4}),
+        ("plateau", {"reward": np.minimum(np.linspace(0.2, 1.6, STEPS), 0.6)}),
+        (
+            "no_signal",
+            {"analysis__batch_valid_ratio": 0.1, "analysis__zero_adv_unsolved_frac": 0.7},
+        ),
+        ("entropy_collapse", {"training__entropy": np.geomspace(0.5, 0.005, STEPS)}),
+        ("reward_collapse", {"reward": np.r_[RISING[:-4], [0.3] * 4]}),
+        ("token_cap", {"rollout__token_cap_frac": 0.06}),
+        ("turn_cap", {"rollout__turn_cap_frac": 0.11}),
+        ("context_full", {"rollout__context_full_frac": 0.06}),
+        ("failed_rollouts", {"rollout__failed_frac": 0.02}),
+        ("logprob_gap", {"training__logprob_gap": 0.1}),
+        ("logprob_gap", {"training__logprob_gap": 0.4, "training__staleness_max": 3}),
+        ("update_skipped", {"training__update_skipped": np.arange(STEPS) == 7}),
+        ("completes_but_wrong", {"reward": RISING / 4}),
+        ("right_but_incomplete", {"reward": RISING / 2, "rollout__completion_rate": 0.42}),
+    ],
+)
+def test_a_planted_fault_is_named(code, fault):
+    assert code in curves(**fault)
+    assert code not in curves()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_healthy_and_solved_runs_raise_nothing(seed):
+    assert curves(seed, rollout__token_cap_frac=0.04, rollout__turn_cap_frac=0.09) == set()
+    solved = {
+        "analysis__batch_valid_ratio": 0,
+        "training__entropy": np.geomspace(0.5, 0.001, STEPS),
+    }
+    assert curves(seed, reward=np.minimum(np.linspace(0.5, 3, STEPS), 0.97), **solved) == set()
+    assert curves(seed, reward=0.97, **solved) == set()
