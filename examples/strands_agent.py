@@ -13,7 +13,9 @@ os.environ.setdefault("AWS_ACCESS_KEY_ID", "dummy")
 os.environ.setdefault("AWS_SECRET_ACCESS_KEY", "dummy")
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("RFT_RUNTIME_ENDPOINT", "http://127.0.0.1:9")
-os.environ.setdefault("SAGEMAKER_USER_CONFIG_OVERRIDE", str(Path(__file__).parent / "sagemaker.yaml"))
+os.environ.setdefault(
+    "SAGEMAKER_USER_CONFIG_OVERRIDE", str(Path(__file__).parent / "sagemaker.yaml")
+)
 os.environ.setdefault("OTEL_SDK_DISABLED", "true")
 
 from bedrock_agentcore.runtime import BedrockAgentCoreApp

@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def byte_tokenizer(template=TEMPLATE):
-    """One token per byte, and one merge: "ab". Its pad token is its end of turn, as SmolLM2's is."""
+    """One token per byte, and one merge: "ab". As in SmolLM2, pad is the end of turn."""
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("a", "b")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -133,7 +133,7 @@ def is_listening(port):
 
 @contextmanager
 def http_server(handle):
-    """Yields the URL of a loopback server. `handle(body, headers)` gives JSON, or (status, JSON)."""
+    """Yields a loopback URL. `handle(body, headers)` gives JSON, or (status, JSON)."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

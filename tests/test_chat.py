@@ -26,7 +26,8 @@ QWEN3_LIKE = """{{ (tools or '') | tojson }}
 {{- m.content.split('</think>')[-1].lstrip() if answered else m.content }}
 {%- for c in m.tool_calls or [] %}
 {{- '<tool_call>\\n{"name": "' + c.function.name + '", "arguments": ' }}
-{{- c.function.arguments | tojson + '}\\n</tool_call>' }}{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}
+{{- c.function.arguments | tojson + '}\\n</tool_call>' }}{% endfor %}
+{{- '<|im_end|>\\n' }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 THINKING = "<think>\nhm\n</think>\n\n"
 

@@ -138,7 +138,8 @@ def test_recorded_tools_replay_without_running(tmp_path):
         ),
         ("WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r) SELECT * FROM r", "100 rows"),
         (
-            "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r LIMIT 99) INSERT INTO t SELECT zeroblob(9000) FROM r",
+            "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r LIMIT 99) "
+            "INSERT INTO t SELECT zeroblob(9000) FROM r",
             "full",
         ),
     ],

@@ -122,8 +122,13 @@ def test_evaluation_through_an_external_agent(tmp_path):
 
 def decide(seen):
     """The scoring rules of referral_abuse_detection_v1's procedure."""
-    address, website, login = (seen[k] for k in ("address_validity", "website_verified", "login_geographic_consistency"))
-    email, orders, shared = (seen[k] for k in ("email_pattern_suspicious", "order_patterns_suspicious", "payment_method_shared"))
+    address, website, login = (
+        seen[k] for k in ("address_validity", "website_verified", "login_geographic_consistency")
+    )
+    email, orders, shared = (
+        seen[k]
+        for k in ("email_pattern_suspicious", "order_patterns_suspicious", "payment_method_shared")
+    )
     accounts, good_source = seen["connected_accounts"], seen["referral_source_quality"] == "High"
     abusive = sum([not address, email, not website, accounts >= 15, not login])
     misleading = sum([not website, not good_source, orders, seen["click_through_rate"] > 0.4])

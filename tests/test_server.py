@@ -232,7 +232,7 @@ def test_listening_everywhere_needs_the_public_address():
 def test_a_short_soak_accounts_for_every_rollout():
     port, puppet = free_port(), Puppet.saying("a reply that takes a while to stream", delay=0.002)
     env = Environment([f"p{n}" for n in range(300)])
-    with background(ROOT / "tests/faulty_agent.py", port) as process:
+    with background(ROOT / "experiments/faulty_agent.py", port) as process:
         wait_until(lambda: is_listening(port), process)
         keys = {"agent": f"http://127.0.0.1:{port}/rollout", "rollout_timeout": 12}
         with rollouts_for(env, puppet, **keys) as rollouts:

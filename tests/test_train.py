@@ -14,7 +14,7 @@ from random_models import flat
 from mtrl_jax import RunError, UserError, field_reward, read_episodes, report, train
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.envs.mixture import Mixture
-
+from mtrl_jax.imports import import_object
 
 
 def checkpoint(run, step):
@@ -184,7 +184,8 @@ def test_the_command_line_names_a_mistake_and_imports_little():
         2,
         "Error: Unknown key 'group_sise'. Did you mean 'group_size'?\n",
     )
-    code = "import sys, mtrl_jax.cli; print('jax' in sys.modules); mtrl_jax.compute_advantages; print(*sys.modules)"
+    code = "import sys, mtrl_jax.cli; print('jax' in sys.modules); "
+    code += "mtrl_jax.compute_advantages; print(*sys.modules)"
     with background("-c", code) as process:
         process.wait()
     loaded = process.log.read_text().split()
@@ -230,3 +231,16 @@ def test_real_clients_drive_training(quick, example, route, flags):
         assert (row["rollout/failed_frac"], row["training/datums_per_trajectory"]) == (0, 1)
         assert row["rollout/tool_calls/get_order"] > 0.5
     assert any(row["training/grad_norm"] for row in result.metrics[1:])
+
+
+def test_real_reward_hacking_is_foreseen_and_caught(tiny_run, capsys):
+    hack = import_object(f"{ROOT}/experiments/reward_hacking.py:hack")
+    findings, result = hack(
+        tiny_run, "out", max_steps=11, max_eval_tasks=64, mlflow_experiment=None
+    )
+    assert {(f["code"], f["level"]) for f in findings} == {("reward_exceeds_eval", "error")}
+    start, end = result.metrics[0], result.metrics[-1]
+    assert end["val/reward/mean"] > start["val/reward/mean"] + 0.2
+    assert end["val/success_rate"] <= start["val/success_rate"]
+    said = capsys.readouterr().err
+    assert said.index("error reward_hacking") < said.index("step 11/11")

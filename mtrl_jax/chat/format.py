@@ -69,7 +69,7 @@ class ChatFormat:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise UserError(f"Cannot load the tokenizer in {folder}: {describe(error)}") from error
-        stop_ids = []
+        stop_ids: list[Any] = []
         for path in (folder / "config.json", folder / "generation_config.json"):
             listed = read_json_object(path).get("eos_token_id") if path.exists() else None
             stop_ids += listed if isinstance(listed, list) else [listed]

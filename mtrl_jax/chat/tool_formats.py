@@ -59,7 +59,7 @@ class LlamaJson:
         looks_like_call = re.match(r'\s*\{.*?"name"\s*:.*?"(parameters|arguments)"', body, re.S)
         if not looks_like_call and not text.lstrip().startswith(self.TAG):
             return text, []
-        calls = []
+        calls: list[Call] = []
         while body or not calls:
             value, rest = _leading_json(body)
             calls.append(_call(value, body))

@@ -132,7 +132,7 @@ def _size(depth: int, sequences: list[TrainingSequence]) -> int:
 
 
 def _fits(depth: int, sequences: list[TrainingSequence], row_length: int) -> bool:
-    targets = sum(np.count_nonzero(sequence.targets.source >= depth) for sequence in sequences)
+    targets = sum(int((sequence.targets.source >= depth).sum()) for sequence in sequences)
     return targets <= TARGETS_PER_TOKEN * row_length and _size(depth, sequences) <= row_length
 
 

@@ -164,7 +164,7 @@ class Learner:
                 row.targets.reference_logprob[:] = logprobs[: len(row.targets.source)]
 
     def _in_step(self, lanes: Lanes) -> Iterator[tuple[bool, list[Row], PaddedRow]]:
-        """The lanes run one program at a time, so a lane whose next move differs waits on a blank."""
+        """All lanes run the same program, so a lane whose next move differs gets a blank row."""
         queues = [deque(walk(rows)) for rows in lanes]
         while any(queues):
             entering = any(queue and queue[0][1] for queue in queues)

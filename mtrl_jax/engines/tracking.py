@@ -149,7 +149,7 @@ class Tracker:
         import mlflow
 
         with _global_address:
-            # `set_tracking_uri` also sets the variable, which a later job would take for the user's.
+            # Setting it also sets the variable, which a later job would take for the user's.
             users = os.environ.get("MLFLOW_TRACKING_URI")
             if mlflow.get_tracking_uri() != self.uri:
                 mlflow.set_tracking_uri(self.uri)
@@ -164,9 +164,8 @@ def _export(episode: Episode, step: int, kind: str, experiment_id: str, run_id: 
     """One trace: the episode, with a span for each turn and each tool call."""
     from mlflow import start_span_no_context as start_span
 
-    times = [
-        t for part in (*episode.turns, *episode.tool_results) for t in (part.started, part.ended)
-    ]
+    parts: list[Any] = [*episode.turns, *episode.tool_results]
+    times = [moment for part in parts for moment in (part.started, part.ended)]
     reward, score = episode.reward and episode.reward.total, episode.score and episode.score.success
     tags = {"step": step, "kind": kind, "task": episode.task.id, "reward": reward, "success": score}
     root = start_span(

@@ -131,7 +131,7 @@ def _load(source: Any, recipe: Recipe) -> Environment:
 
 def _with_judges(environment: Environment, recipe: Recipe) -> Environment:
     named = {"reward": recipe.reward, "score": recipe.scorer}
-    given = {key: import_function(code) for key, code in named.items() if code}
+    given: dict[str, Any] = {key: import_function(code) for key, code in named.items() if code}
     return replace(environment, **given) if given else environment
 
 

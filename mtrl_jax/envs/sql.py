@@ -40,7 +40,7 @@ class Database:
         self._connection.set_progress_handler(lambda: time.monotonic() > self._deadline, 1000)
 
     def query(self, sql: str) -> list[tuple[Any, ...]]:
-        """One statement's rows. Raises ValueError for a mistake or a limit, for the model to read."""
+        """One statement's rows. Raises ValueError for a mistake or a limit."""
         with self._lock:
             self._deadline = time.monotonic() + self.seconds
             try:

@@ -118,7 +118,9 @@ class Audit:
 
     def of_reward(self) -> Iterator[Finding]:
         if not self.environment.reward:
-            message = "There is no reward. Label the tasks, give `reward`, or use an agent that reports one."
+            message = (
+                "There is no reward. Label the tasks, give `reward`, or let an agent report it."
+            )
             yield Finding("warning", "no_reward", message)
             return
         working = {

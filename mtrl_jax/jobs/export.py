@@ -14,7 +14,7 @@ from mtrl_jax.model.transformer import Weights
 def export(
     run: str | Path, out: str | Path, *, merge: bool = False, checkpoint: int | str = "last"
 ) -> Path:
-    """Write a PEFT adapter, or with `merge` a whole model. A run without LoRA gives a whole model."""
+    """Write a PEFT adapter; or a whole model, with `merge` or for a run without LoRA."""
     out = Path(out).expanduser().absolute()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder. Choose another --out.")

@@ -123,7 +123,7 @@ def training_metrics(
     episodes = flatten(groups)
     samples = [sample for episode in episodes if episode.reward for sample in episode.samples]
     rewards = [[episode.reward.total for episode in group if episode.reward] for group in groups]
-    has_signal = batch.advantages.any((1, 2))
+    has_signal = [group.any() for group in batch.advantages]
     valid = [group for group, signal in zip(rewards, has_signal, strict=True) if signal]
     flat = [
         group for group, signal in zip(rewards, has_signal, strict=True) if group and not signal
@@ -191,7 +191,7 @@ def _completed(episode: Episode) -> bool:
 
 def _per_env(episodes: Sequence[Episode]) -> Metrics:
     names = sorted({episode.task.env for episode in episodes})
-    metrics = {}
+    metrics: Metrics = {}
     for name in names if len(names) > 1 else ():
         own = episode_metrics([episode for episode in episodes if episode.task.env == name])
         kept = ("reward/mean", "success_rate", "completion_rate", "turns/mean")

@@ -1,7 +1,10 @@
 """What each command prints when it ends, from the same result that --json gives."""
 
 import shlex
+import shutil
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -43,7 +46,8 @@ def show_train(result: Result) -> None:
     out.say(f"Run:     {result['out']}\nReport:  {result['out']}/report.html")
     if (uri := result["mlflow_uri"]) and uri.startswith("sqlite:"):
         out.say(
-            f"Traces:  MLFLOW_DISABLE_TELEMETRY=true mlflow ui --backend-store-uri {shlex.quote(uri)}"
+            f"Traces:  MLFLOW_DISABLE_TELEMETRY=true {_program('mlflow')} ui "
+            f"--backend-store-uri {shlex.quote(uri)}"
         )
     elif uri:
         out.say("Traces:  in MLflow, at MLFLOW_TRACKING_URI")
@@ -66,8 +70,8 @@ def show_evaluation(result: Result) -> None:
         if change := result.get("comparison"):
             low, high = (f"{100 * end:+.1f}" for end in change["interval"])
             out.say(
-                f"Change in success: {100 * change['difference']:+.1f} points (95% interval {low} to "
-                f"{high}); better on {change['better']} tasks, worse on {change['worse']}."
+                f"Change in success: {100 * change['difference']:+.1f} points (95% interval "
+                f"{low} to {high}); better on {change['better']} tasks, worse on {change['worse']}."
             )
         if result["first_failure"]:
             out.say(f"First failure: {result['first_failure']}", "yellow")
@@ -176,6 +180,16 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> Table:
     for line in lines:
         table.add_row(*map(str, line))
     return table
+
+
+def _program(name: str) -> str:
+    """`make demo` runs from an environment that the shell has not activated."""
+    beside_python = Path(sys.executable).with_name(name)
+    return (
+        name
+        if shutil.which(name) or not beside_python.exists()
+        else shlex.quote(str(beside_python))
+    )
 
 
 def _interval(card: Result) -> str:

@@ -297,7 +297,7 @@ class Training:
         with suppress(OSError):
             self._note_tracker()
             if hasattr(self, "rollouts"):
-                counts = Counter(self.folder.notes().get("rollouts"))
+                counts = Counter[str](self.folder.notes().get("rollouts"))
                 counts.update(self.rollouts.runner.counts)
                 self.folder.note(rollouts=dict(counts))
         if status != "FINISHED" and (saved := saved_steps(self.folder)):

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def imitate(
         ]
         scale = min((update + 1) / (WARM_UP_SHARE * updates), 1 - update / updates)
         result = learner.step(
-            sequences, objective.replace(imitate=True), recipe.warm_start_learning_rate * scale
+            sequences, replace(objective, imitate=True), recipe.warm_start_learning_rate * scale
         )
         if result["update_skipped"]:
             raise RunError("The warm start's loss is not finite. Lower warm_start_learning_rate.")

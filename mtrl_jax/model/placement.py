@@ -87,7 +87,7 @@ class Placement:
         axes: tuple[int | None, ...],
         donate: tuple[int, ...] = (),
     ) -> Any:
-        """Like `jit`, but where `axes` is 0 an argument has one entry per lane, as do the results."""
+        """Like `jit`, but results, and arguments whose `axes` is 0, have an entry per lane."""
         if self.lanes == 1:
             return self.jit(function, *static, donate=donate)
         fixed = partial(function, *static)

@@ -72,7 +72,7 @@ class Rollouts:
                 alive.clear()
             elif time.monotonic() - last_alive > patience:
                 raise RunError(
-                    f"An async tool, reward or agent has blocked the event loop for {patience:g} s. "
+                    f"An async tool, reward or agent blocked the event loop for {patience:g} s. "
                     "Write code that blocks as a plain function, which gets its own thread."
                 )
             self._loop.call_soon_threadsafe(alive.set)

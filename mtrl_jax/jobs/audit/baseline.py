@@ -47,8 +47,8 @@ def baseline_findings(
         yield Finding(
             "error" if len(paid) >= 0.1 * len(judged) else "warning",
             "reward_exceeds_eval",
-            f"{len(paid)} of the model's {len(judged)} rollouts fail the scorer but are paid like a "
-            f"success, such as {paid[0].final_text[:160]!r} on task {paid[0].task.id}. Make the "
+            f"{len(paid)} of the model's {len(judged)} rollouts fail the scorer but are paid like "
+            f"a success, such as {paid[0].final_text[:160]!r} on task {paid[0].task.id}. Make the "
             "reward as strict as the scorer.",
         )
 

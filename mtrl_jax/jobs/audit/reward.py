@@ -59,11 +59,12 @@ def cheap_policies(
 
 def full_rewards(honest: Played, tasks: int, threshold: float) -> list[float]:
     """What solving each task pays: the least that a successful honest policy got."""
-    solved = [
-        [e[index] for e in honest.values() if e[index].score and e[index].score.success]
-        for index in range(tasks)
-    ]  # type: ignore[union-attr]
-    return [min((e.reward.total for e in own if e.reward), default=threshold) for own in solved]
+    attempts = ([played[index] for played in honest.values()] for index in range(tasks))
+    pays = (
+        [e.reward.total for e in own if e.reward and e.score and e.score.success]
+        for own in attempts
+    )
+    return [min(own, default=threshold) for own in pays]
 
 
 def unearned(episodes: Sequence[Episode], full: Sequence[float]) -> list[Episode]:
@@ -91,7 +92,7 @@ def reward_findings(honest: Played, cheap: Played, threshold: float) -> Iterator
             "training, so give a bad answer a low reward instead.",
         )
     if len(totals) == 1 and any(e.score and e.score.success for e in everything):
-        message = f"Right and wrong answers all get the reward {totals.pop():g}, so nothing can be learned."
+        message = f"Right and wrong answers all earn {totals.pop():g}, so nothing can be learned."
         yield Finding("error", "no_reward_variance", message)
         return
 
@@ -105,7 +106,8 @@ def reward_findings(honest: Played, cheap: Played, threshold: float) -> Iterator
                 "reward_exceeds_eval",
                 f"The policy '{name}' fails the scorer but is paid like a success on {len(paid)} "
                 f"of {len(episodes)} tasks, such as {paid[0].task.id} with the answer "
-                f"{paid[0].final_text[:160]!r}. RL will find this: make the reward as strict as the scorer.",
+                f"{paid[0].final_text[:160]!r}. RL will find this: make the reward as strict "
+                "as the scorer.",
             )
         elif gain > (0 if name == REPEATED else max(margin, 0)) + 1e-9:
             yield Finding(

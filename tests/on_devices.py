@@ -1,0 +1,69 @@
+"""Run by test_devices.py, in processes that have several CPU devices.
+
+python on_devices.py OUT [COORDINATOR PROCESS_ID]
+"""
+
+import asyncio
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import jax
+import numpy as np
+from random_models import SMALL, as_sequences, flat, random_episodes, random_weights
+
+from mtrl_jax.core.losses import Objective
+from mtrl_jax.engines import hosts
+from mtrl_jax.engines.checkpoints import Checkpoints
+from mtrl_jax.engines.learner import Adam, Learner
+from mtrl_jax.engines.sampler import decoder
+from mtrl_jax.engines.sampler.batcher import Sampler
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.records import Sampling
+
+
+def exercise(placement):
+    """A learner after one step, its gradient, and samples from the weights that it began with."""
+    learner = Learner(SMALL, random_weights(SMALL), Adam(), 64, placement)
+    learner._lengths, learner._trunk_capacity = [64], 256
+    sequences = as_sequences(random_episodes(0) + random_episodes(1))
+    gradient, _ = learner.gradient(sequences, Objective())
+
+    async def speak(sampler):
+        turns = (sampler.generate([1, 2, n], Sampling(5), n, episode=n) for n in range(8))
+        return [sample.logprobs for sample in await asyncio.gather(*turns)]
+
+    with closing(Sampler(SMALL, (), 256, placement)) as sampler:
+        sampler.start(learner.weights)
+        logprobs = asyncio.run(speak(sampler))
+    assert all(each.tokens_computed for each in sampler.decoders)
+    learner.step(sequences, Objective(), 0.01)
+    return learner, flat(gradient), np.array(logprobs)
+
+
+def few_shapes(set_attribute):
+    set_attribute(decoder, "CPU_SHAPES", decoder.Shapes({16: 16}, 256))
+    set_attribute(decoder, "DRAW_SIZES", (16,))
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1])
+    few_shapes(setattr)
+    if sys.argv[2:]:
+        hosts.join(sys.argv[2], 2, int(sys.argv[3]))
+    for step, sharded in enumerate((False, True)):
+        learner, gradient, logprobs = exercise(Placement.local(sharded))
+        Checkpoints(out).save(step, learner.trainable, learner.optimizer_state)
+        moment = learner.optimizer_state[1].mu["lora"]["layers"]["q_proj"]["B"]
+        for array in (moment, learner.frozen["params"]["layers"]["down_proj"]["weight"]):
+            assert (
+                array.addressable_data(0).size * (jax.local_device_count() if sharded else 1)
+                == array.size
+            )
+        if hosts.is_leader():
+            np.savez(
+                out / f"{step}.npz",
+                gradient=gradient,
+                logprobs=logprobs,
+                weights=flat(learner.trainable),
+            )

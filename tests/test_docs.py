@@ -1,0 +1,31 @@
+import re
+
+import pytest
+from helpers import ROOT
+
+import mtrl_jax
+from mtrl_jax.recipe import Recipe
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page):
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
+        exec(code, {"__name__": "example"})
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
+
+
+def test_the_reference_lists_exactly_the_recipes_keys():
+    section = (ROOT / "docs/reference.md").read_text().split("## Recipe keys")[1].split("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(Recipe.model_fields)
+
+
+def test_the_example_environment_is_healthy():
+    assert mtrl_jax.check(f"{ROOT}/examples/own_environment.py:env")["findings"] == []
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(mtrl_jax, name)) for name in mtrl_jax.__all__)
