@@ -196,7 +196,7 @@ def test_with_mlflow_down_training_finishes_and_says_what_was_lost(quick, monkey
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     train("tiny", "run", progress=False, **quick | {"mlflow_experiment": "down", "max_steps": 1})
     assert steps("run") == [0, 1]
-    assert "MLflow did not get 1 parameter sets, 16 traces, 2 steps of metrics" in caplog.text
+    assert "MLflow did not get 1 parameter sets, 24 traces, 2 steps of metrics" in caplog.text
 
 
 @pytest.mark.parametrize(

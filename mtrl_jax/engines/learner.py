@@ -79,7 +79,7 @@ class Learner:
         self.reference: Weights | None = None
         """The trainable weights that the KL penalty holds the policy to."""
         self._lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
-        self._trunk_capacity = row_length
+        self._trunk_capacity = row_length // 2
         self._compiled: set[Any] = set()
         self._push = placement.map_lanes(push_trunk, config, axes=(None, 0, 0), donate=(2,))
         self._logprobs = placement.map_lanes(row_logprobs, config, axes=(None, None, 0, 0))

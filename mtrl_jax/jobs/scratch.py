@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mtrl_jax.chat.tool_formats import Hermes
@@ -39,6 +40,10 @@ CONFIG = {
     "bos_token_id": None,
     "eos_token_id": 1,
 }
+# The usual 0.02 suits wide models. This narrow one starts to attend much sooner with these.
+INITIAL_GAINS = {"embed_tokens": 2, "q_norm": 3} | dict.fromkeys(
+    ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 4
+)
 
 
 def create_model(folder: Path, conversations: Sequence[Conversation], seed: int) -> None:
@@ -67,7 +72,9 @@ def create_model(folder: Path, conversations: Sequence[Conversation], seed: int)
     saved.save_pretrained(partial)
     (partial / "config.json").write_text(json.dumps(CONFIG, indent=1))
     weights = jax.jit(initial_weights, static_argnums=0)(read_config(CONFIG), jax.random.key(seed))
-    save_params(partial, weights["params"])
+    params = flatten_dict(weights["params"])
+    gains = {path: max(INITIAL_GAINS.get(name, 1) for name in path) for path in params}
+    save_params(partial, unflatten_dict({path: params[path] * gains[path] for path in params}))
     partial.rename(folder)
 
 

@@ -93,16 +93,14 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Array, A
 
     def tile_gradient(blocks_gradient: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         tile, upstream, baseline, log_total, order, visits, visit_count = inputs
-        # Turned once for all blocks: a CPU has no fast product that turns its left side.
-        tile_t, upstream_t = tile.swapaxes(1, 2), upstream.swapaxes(1, 2)
 
         def visit(step: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
             block = visits[step]
             keys, values = blocks[block]
             weights = jnp.exp(_scores(tile, keys, order, view, block, dtype) - log_total)
             d_scores = weights * (product("hqd,hkd->hqk", upstream, values, dtype) - baseline)
-            d_keys = product("hdq,hqk->hdk", tile_t, d_scores, dtype)
-            d_values = product("hdq,hqk->hdk", upstream_t, weights, dtype)
+            d_keys = product("hqd,hqk->hdk", tile, d_scores, dtype)
+            d_values = product("hqd,hqk->hdk", upstream, weights, dtype)
             d_tile = product("hqk,hkd->hqd", d_scores, keys, dtype)
             d_block = gradients[0][block] + jnp.stack([d_keys, d_values])
             return gradients[0].at[block].set(d_block), gradients[1] + d_tile

@@ -11,10 +11,10 @@ warm_start_learning_rate: 1.0e-3
 
 global_batch_size: 8
 group_size: 4
-learning_rate: 1.0e-4
-max_steps: 10
+learning_rate: 5.0e-5
+max_steps: 8
 max_epochs: 100
-val_every: 10
+val_every: 8
 max_steps_off_policy: 0
 sampling_max_tokens: 128
 max_turns: 12

@@ -17,7 +17,11 @@ You moderate reported posts. Decide what happens to the post and to its author.
 4. If it is spam or abuse, the post is hide for spam and remove for abuse, and you must check \
 the author's strikes: 0 means warn, 1 or 2 means suspend, and 3 or more means ban."""
 
-REPORTS = ("Post {} was reported.", "Please review post {}.", "A reader flagged post {}.")
+REPORTS = (
+    "There is a report about post {}.",
+    "Please review post {}.",
+    "A reader flagged post {}.",
+)
 POST_ACTIONS = {"clean": "keep", "threat": "escalate", "spam": "hide", "abuse": "remove"}
 WITHOUT_CHECK = {"clean": "none", "threat": "ban"}
 

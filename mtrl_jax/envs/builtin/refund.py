@@ -18,8 +18,8 @@ flagged means deny, and disputed means escalate."""
 
 TICKETS = (
     "I want my money back for order {}.",
-    "Order {} never came. Please refund it.",
-    "Can I get a refund on order {}?",
+    "It never came, so please refund order {}.",
+    "I would like a refund on order {}.",
 )
 BY_STATUS = {"lost": "refund", "shipped": "wait"}
 BY_STANDING = {"good": "refund", "flagged": "deny", "disputed": "escalate"}
