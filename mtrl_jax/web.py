@@ -77,8 +77,11 @@ class Endpoint:
     async def find_model(self) -> str:
         if self.model is None:
             names = []
-            with contextlib.suppress(ConnectionError, KeyError, TypeError):
-                names = [model["id"] for model in (await self._request("models", None, 0))["data"]]
+            with contextlib.suppress(ConnectionError, TimeoutError, KeyError, TypeError):
+                listing = await asyncio.wait_for(
+                    self._request("models", None, 0), CONNECT_TIMEOUT_S
+                )
+                names = [model["id"] for model in listing["data"]]
             if len(names) > 1:
                 raise UserError(f"The endpoint has several models. Name one, such as {names[0]}.")
             self.model = names[0] if names else "default"

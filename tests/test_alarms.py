@@ -41,7 +41,7 @@ def curves(seed=0, **changes):
         ("plateau", {"reward": np.minimum(np.linspace(0.2, 1.6, STEPS), 0.6)}),
         (
             "no_signal",
-            {"analysis__batch_valid_ratio": 0.1, "analysis__zero_adv_unsolved_frac": 0.7},
+            {"analysis__batch_valid_ratio": 0.1, "analysis__zero_adv_solved_frac": 0.2},
         ),
         ("entropy_collapse", {"training__entropy": np.geomspace(0.5, 0.005, STEPS)}),
         ("reward_collapse", {"reward": np.r_[RISING[:-4], [0.3] * 4]}),
@@ -69,4 +69,7 @@ def test_healthy_and_solved_runs_raise_nothing(seed):
         "training__entropy": np.geomspace(0.5, 0.001, STEPS),
     }
     assert curves(seed, reward=np.minimum(np.linspace(0.5, 3, STEPS), 0.97), **solved) == set()
+    assert (
+        curves(seed, analysis__batch_valid_ratio=0.3, analysis__zero_adv_solved_frac=0.6) == set()
+    )
     assert curves(seed, reward=0.97, **solved) == set()

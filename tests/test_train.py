@@ -129,6 +129,16 @@ def test_too_many_failures_save_and_stop_with_the_cause(quick):
     assert sorted(os.listdir("run/checkpoints")) == ["0", "1"]
 
 
+def test_the_warm_start_survives_an_agent_that_is_down(quick, capsys):
+    with pytest.raises(RunError, match="step 0.*No reply from"):
+        train(
+            "tiny", "run", agent=f"http://127.0.0.1:{free_port()}", rollout_max_retries=0, **quick
+        )
+    train("tiny", "run", resume=True, agent=None)
+    assert "Resuming after the warm start" in capsys.readouterr().err
+    assert steps("run") == [0, 1, 2]
+
+
 def test_a_users_estimator_loss_agent_and_mixture(quick, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import numpy as np\n"

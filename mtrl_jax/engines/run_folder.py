@@ -61,7 +61,7 @@ class RunFolder:
                 raise UserError(f"{self.path} holds a run. Add --resume, or choose another --out.")
             yield
         except UserError:
-            if is_new and not self._metrics.exists():
+            if is_new and not (self.path / "checkpoints").exists():
                 shutil.rmtree(self.base, ignore_errors=True)
                 for path in (self._recipe, self._notes, self.path / LOCK):
                     path.unlink(missing_ok=True)

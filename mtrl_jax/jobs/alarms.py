@@ -140,7 +140,7 @@ def no_signal(run: History) -> Iterator[Finding]:
     if run.steps < WINDOW or run.solved:
         return
     flat = 1 - run.lately("analysis/batch_valid_ratio")
-    if (unsolved := run.lately("analysis/zero_adv_unsolved_frac")) > 0.5:
+    if (unsolved := flat - run.lately("analysis/zero_adv_solved_frac")) > 0.5:
         yield Finding(
             "warning",
             "no_signal",
@@ -183,7 +183,7 @@ def budgets(run: History) -> Iterator[Finding]:
         "turn_cap": (0.10, "ran out of turns", f"max_turns ({recipe.max_turns})"),
         "context_full": (0.05, "filled the context", "max_sequence_length"),
     }
-    enough = run.series("training/num_trajectories")[-WINDOW:].sum() >= ENOUGH_ROLLOUTS
+    enough = run.steps >= WINDOW or run.series("training/num_trajectories").sum() >= ENOUGH_ROLLOUTS
     for code, (limit, fate, key) in limits.items():
         if (share := run.lately(f"rollout/{code}_frac")) > limit and enough:
             advice = f"Read some: unless the policy is looping, raise {key}."
@@ -219,9 +219,14 @@ def faults(run: History) -> Iterator[Finding]:
 
 
 def completion(run: History) -> Iterator[Finding]:
-    if run.steps < 2 * WINDOW or not len(run.series("rollout/success_rate")):
+    if run.steps < 2 * WINDOW:
         return
-    completed, right = run.lately("rollout/completion_rate"), run.lately("rollout/success_rate")
+    if len(held_out := run.series("val/success_rate")):
+        completed, right = run.series("val/completion_rate")[-1:].sum(), held_out[-1]
+    elif len(run.series("rollout/success_rate")):
+        completed, right = run.lately("rollout/completion_rate"), run.lately("rollout/success_rate")
+    else:
+        return
     if completed >= 0.9 and right < 0.3 * completed:
         yield Finding(
             "warning",

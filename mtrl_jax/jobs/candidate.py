@@ -90,8 +90,8 @@ class Candidate:
 
 
 def _env_keys(env: Any, run: str | Path | None) -> dict[str, Any]:
-    """A run's settings for its own environment do not carry over to another."""
-    keys = {"env": env, "agent": None, "dataset": None}
+    """A run's agent and task limit do not carry over, nor its settings for another environment."""
+    keys = {"env": env, "agent": None, "dataset": None, "max_eval_tasks": None}
     if run and RunFolder(run).recipe().env != Recipe().updated(env=env).env:
         keys |= {"replay_file": None, "warm_start_tool_order": [], "reward": None, "scorer": None}
     elif run:

@@ -140,8 +140,8 @@ def training_metrics(
         "analysis/zero_adv_groups": len(flat),
         "analysis/zero_adv_zero_reward": sum(not any(group) for group in flat),
         "analysis/zero_adv_nonzero_reward": sum(any(group) for group in flat),
-        "analysis/zero_adv_unsolved_frac": mean(
-            not signal and not all(succeeded(recipe, e) for e in group if e.reward)
+        "analysis/zero_adv_solved_frac": mean(
+            not signal and all(succeeded(recipe, episode) for episode in group)
             for group, signal in zip(groups, has_signal, strict=True)
         ),
         "analysis/single_episode_groups": sum(len(group) == 1 for group in rewards),

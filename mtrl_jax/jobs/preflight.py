@@ -9,13 +9,14 @@ import numpy as np
 
 from mtrl_jax.core.advantages import NEED_GROUPS, compute_advantages, find_estimator
 from mtrl_jax.core.losses import Objective, clip_bounds, find_loss, token_losses
+from mtrl_jax.engines.checkpoints import Checkpoints
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.jobs import scratch, warm_start
 from mtrl_jax.jobs.demonstrations import Conversation, gather_demonstrations, opening
 from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import Model, choose_step, saved_steps
+from mtrl_jax.jobs.models import Model, choose_step
 from mtrl_jax.recipe import PYTHON_OBJECT, SCRATCH, Recipe
 from mtrl_jax.rollouts.runner import Agent
 from mtrl_jax.rollouts.service import find_agent
@@ -79,12 +80,13 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
 
     is_scratch = recipe.model_name_or_path == SCRATCH
     model = None if is_scratch else Model.open(recipe)
-    needs_warm_start = not recipe.warm_start_from and not saved_steps(run)
+    is_warm = 0 in Checkpoints(run.path).steps()
+    needs_warm_start = not recipe.warm_start_from and not is_warm
     conversations = gather_demonstrations(recipe, teaching) if needs_warm_start else []
     # An agent of the user's writes its own prompts.
     longest = max(mixture.tasks("all"), key=lambda task: len(task.prompt))
     openings = [] if recipe.agent else opening(recipe, mixture, [longest])
-    if recipe.warm_start_from and not saved_steps(run):
+    if recipe.warm_start_from and not is_warm:
         _check_lender(recipe, run)
     if is_scratch and not run.base.exists():
         scratch.create_model(run.base, conversations or openings, recipe.seed)

@@ -131,21 +131,21 @@ class Training:
         """Resume, or warm up. Returns the last finished step: -1 before step 0 is validated."""
         learner, saved = self.learner, saved_steps(self.folder)
         done = saved[-1] if saved else -1
-        if saved:
-            if self.recipe.kl_coef:
-                learner.reference = restore_weights(self.folder, 0, learner.trainable)
+        if hosts.gather(self.checkpoints.steps())[0]:
             like = {"weights": learner.trainable, "optimizer": learner.optimizer_state}
-            state = self.checkpoints.restore(done, **like)
+            state = self.checkpoints.restore(max(done, 0), **like)
             learner.trainable, learner.optimizer_state = state["weights"], state["optimizer"]
-            self.display.say(f"Resuming after step {done}.")
+            self.display.say(f"Resuming after {f'step {done}' if saved else 'the warm start'}.")
         else:
             self._warm_start()
             learner.reset_optimizer()
-            learner.reference = learner.trainable if self.recipe.kl_coef else None
+            self.checkpoints.save(0, learner.trainable, learner.optimizer_state)
+        if self.recipe.kl_coef:
+            learner.reference = restore_weights(self.folder, 0, learner.trainable)
         self.folder.cut_back(done)
         self.rows = [row for row in self.folder.metrics() if row["step"] <= done]
         if self.folder.is_writer:
-            self.checkpoints.keep(saved)
+            self.checkpoints.keep({0, *saved})
         hosts.gather("the folder is cut back")
         return done
 
@@ -210,14 +210,15 @@ class Training:
             self.sampler.publish(self.learner.weights, step)
 
         state = step, self.learner.trainable, self.learner.optimizer_state
-        if saving := due or step % recipe.save_every == 0:
-            with _timed(row, "save_checkpoint"):
-                self.checkpoints.save(*state)
+        saving = due or step % recipe.save_every == 0
         if step > 0:
+            if saving:
+                with _timed(row, "save_checkpoint"):
+                    self.checkpoints.save(*state)
             row["timing_s/step"] = time.monotonic() - started
             row |= self._bill(row["usage/train_tokens"])
         else:
-            row = {name: value for name, value in row.items() if not name.startswith("timing_s/")}
+            row.pop("timing_s/eval", None)
         self.folder.append_metrics(row)
         # Saving takes every process, and after a failure the others may be gone.
         self._unsaved = None if saving or jax.process_count() > 1 else state

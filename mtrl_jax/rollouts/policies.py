@@ -1,6 +1,5 @@
 """What answers a chat call: our own model, a model behind a URL, or a script."""
 
-import asyncio
 import json
 import random
 from collections import Counter
@@ -15,7 +14,10 @@ from mtrl_jax.envs.environment import Script
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Message, Sample, Sampling, Task, ToolCall, ToolSchema, Turn
 from mtrl_jax.seeds import derive_seed
-from mtrl_jax.web import CONNECT_TIMEOUT_S, Endpoint
+from mtrl_jax.web import Endpoint
+
+MAX_CHARACTERS_PER_TOKEN = 32
+"""Tokenising megabytes only to refuse them would hold up every episode."""
 
 
 class ContextFull(UserError):
@@ -54,6 +56,9 @@ class ModelPolicy:
         self.usage = Counter(prefill=0, cached=0, sample=0)
 
     async def __call__(self, call: ChatCall) -> Turn:
+        characters = sum(len(message["content"]) for message in call.messages)
+        if characters > MAX_CHARACTERS_PER_TOKEN * self.window:
+            raise ContextFull(f"The prompt is far longer than max_sequence_length ({self.window}).")
         prompt = self.chat.encode_prompt(call.messages, call.tools, _sampled_ids(call))
         if len(prompt) >= self.window:
             raise ContextFull(
@@ -91,8 +96,7 @@ class EndpointPolicy:
         self.usage = Counter(prefill=0, cached=0, sample=0)
 
     async def __aenter__(self) -> None:
-        async with asyncio.timeout(CONNECT_TIMEOUT_S * 2):
-            await self.endpoint.find_model()
+        await self.endpoint.find_model()
 
     async def __aexit__(self, *_: object) -> None:
         pass
