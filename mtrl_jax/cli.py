@@ -139,6 +139,7 @@ def serve(overrides: tuple[str, ...], **options: Any) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         mtrl.main(standalone_mode=False)
     except click.ClickException as error:

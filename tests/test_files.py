@@ -36,6 +36,7 @@ def write(name, content):
     [
         saved(),
         saved(encoding="utf-8-sig"),
+        saved(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
         saved().replace(b"\n", b"\r\n"),
         saved(delimiter=";", encoding="cp1252"),
         saved(delimiter="\t", encoding="utf-16"),
@@ -46,7 +47,7 @@ def write(name, content):
         saved(header=["Order ID", " NOTE ", "Action"]),
         saved(header=["", *COLUMNS], rows=[[n, *row] for n, row in enumerate(ROWS)]),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_table_reads_the_same_however_it_was_saved(content):
     table = read_table(write("t.csv", content), COLUMNS)

@@ -198,6 +198,7 @@ def test_a_licence_notice_stops_training_and_not_evaluation(tmp_path):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
+        ({"test_set_with_outputs.csv": "order_id,state,action\n1,new,pack\nTotal,1,"}, "line 3"),
         ({"sop.txt": None}, "sop.txt"),
         ({"toolspecs.json": [3]}, "toolspecs.json, tool 1"),
         ({"metadata.json": {}}, "output_columns"),

@@ -11,7 +11,7 @@ from typing import Any
 
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.replay import Lookup, Row, TableReplay, read_lookups
-from mtrl_jax.envs.tables import column_key, read_header, read_table
+from mtrl_jax.envs.tables import Table, column_key, read_header, read_table
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import parse_cell
 from mtrl_jax.errors import UserError, describe, suggest
@@ -44,12 +44,14 @@ def load_sop(
         c: replay_path for lookup in lookups.values() for c in (*lookup.key, *lookup.returns)
     }
     known = [*needed, *(name for tool in declared for name in tool.parameters["properties"])]
-    rows = list(read_table(table, known).values())
+    by_line = read_table(table, known)
+    rows = list(by_line.values())
     for column in (column for column in needed if column not in rows[0]):
         raise UserError(
             f"{table} has no column '{column}', which {needed[column]} names. "
             + suggest(column, rows[0])
         )
+    _refuse_stray_row(table, by_line, outputs)
     findings = _licence_findings(folder)
     if not inputs:
         inputs, guessed = _guess_inputs(folder, list(rows[0]), outputs)
@@ -82,6 +84,18 @@ def load_sop(
         findings=findings,
         input_columns=inputs,
     )
+
+
+def _refuse_stray_row(path: Path, table: Table, outputs: Sequence[str]) -> None:
+    """A row of units under the header, or of totals at the end, would become a task."""
+    unlabelled = [line for line, row in table.items() if not any(row[c].strip() for c in outputs)]
+    if len(unlabelled) == 1 and unlabelled[0] in (min(table), max(table)):
+        first_cell = next(iter(table[unlabelled[0]].values())).strip().casefold()
+        if not first_cell or "total" in first_cell:
+            raise UserError(
+                f"{path}, line {unlabelled[0]}: the only row without a label looks like units or "
+                "totals. Delete it, or label it."
+            )
 
 
 def _tasks(rows: Sequence[Row], inputs: Sequence[str], outputs: Sequence[str]) -> list[Task]:

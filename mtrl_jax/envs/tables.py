@@ -81,6 +81,10 @@ def _open_csv(
     records = islice(_records(path, text, separator), layouts[separator][1], None)
     if not (first := next(records, None)):
         raise UserError(f"{path} is empty.")
+    if first[1][1:] and all(name.startswith(" ") for name in first[1][1:]):  # typed as "a, b, c"
+        records = islice(
+            _records(path, text, separator, padded=True), layouts[separator][1] + 1, None
+        )
     return _name_columns(first[1], known, f"{path}, line {first[0]}"), records
 
 
@@ -105,10 +109,12 @@ def _find_header(
 
 
 def _records(
-    path: Path, text: str, separator: str, strict: bool = True
+    path: Path, text: str, separator: str, strict: bool = True, padded: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, strict=strict, skipinitialspace=padded
+    )
     line = 1
     try:
         for cells in reader:

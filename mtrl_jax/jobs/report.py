@@ -20,8 +20,8 @@ from mtrl_jax.jobs.metrics import best_step, flatten, succeeded
 from mtrl_jax.records import Episode, Metrics
 
 SHOWN_EPISODES = 5
-SEARCHED_FILES = 6
-"""The latest episode files of each kind: they show what the policy has become."""
+SEARCHED_FILES = 8
+"""The latest episode files: they show what the policy has become."""
 COLOURS = ("#2563eb", "#d97706", "#059669", "#dc2626", "#7c3aed", "#0891b2", "#be185d", "#4b5563")
 CURVES = {
     "Success (independent score)": "{}/success_rate",
@@ -104,13 +104,8 @@ def _summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]
 
 def _episodes_to_read(folder: RunFolder, history: History) -> dict[str, Any]:
     """Where reward and score disagree most; or, if they never do, the latest failures."""
-    paths = [
-        path
-        for kind in ("val", "train")
-        for path in sorted(folder.path.glob(f"episodes/{kind}-*.jsonl"), reverse=True)[
-            :SEARCHED_FILES
-        ]
-    ]
+    files = folder.path.glob("episodes/*-*.jsonl")
+    paths = heapq.nlargest(SEARCHED_FILES, files, key=lambda path: path.stem.split("-")[::-1])
     low, scale = history.series("rollout/reward/min").min(initial=0), history.reward_scale or 1
 
     def disagreement(episode: Episode) -> float:
