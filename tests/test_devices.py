@@ -4,13 +4,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, background, free_port
+from helpers import ROOT, arguments, background, free_port, wait_until
 from on_devices import exercise, few_shapes
 from random_models import SMALL, as_sequences, flat, random_episodes, random_weights
 
+from mtrl_jax import train
 from mtrl_jax.core.losses import Objective
 from mtrl_jax.engines.checkpoints import Checkpoints
 from mtrl_jax.engines.learner import Adam, Learner
+from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.engines.sampler.decoder import Decoder, Request
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
@@ -67,3 +69,28 @@ def test_the_steps_lower_for_accelerators(platform, monkeypatch):
         exported = jax.export.export(step, platforms=[platform])(*inputs)
         assert exported.platforms == (platform,)
         assert "xbf16>" in exported.mlir_module()
+
+
+def test_when_a_process_dies_the_other_stops_and_the_run_resumes(quick):
+    keys = quick | {"max_steps": 500, "max_steps_off_policy": 1}
+    command = [
+        "-m",
+        "mtrl_jax",
+        "train",
+        "tiny",
+        "--out",
+        "run",
+        *arguments(keys),
+        "--processes",
+        2,
+    ]
+    command += ["--coordinator", f"127.0.0.1:{free_port()}", "--process-id"]
+    with background(*command, 0) as leader, background(*command, 1) as follower:
+        wait_until(lambda: len(RunFolder("run").metrics()) > 3, leader)
+        follower.kill()
+        assert leader.wait(120) != 0
+    assert "step" not in follower.log.read_text()
+    last = len(RunFolder("run").metrics())
+    rows = train("tiny", "run", resume=True, max_steps=last, progress=False).metrics
+    assert [row["step"] for row in rows] == list(range(last + 1))
+    assert {row["training/num_trajectories"] for row in rows[1:]} == {32}

@@ -16,7 +16,7 @@ MAX_COMPARED_TASKS = 2000
 MAX_FEATURES = 5000
 NEIGHBOURS = 3
 NO_TOOLS_MARGIN = 0.2
-_TOKEN = re.compile(r"(?<![\w.-])(-?\d{1,15}(?:\.\d+)?)(?![\w-])|([^\W\d_]+)")
+_TOKEN = re.compile(r"((?:(?<![\w-])-)?\d{1,15}(?:\.\d+)?)|([^\W\d_]+)")
 
 
 def commonest_labels(tasks: Sequence[Task]) -> tuple[Mapping[str, Any], float]:
@@ -97,8 +97,8 @@ def split_overlap(splits: Mapping[str, Sequence[Task]]) -> Iterator[Finding]:
 
 def example_mismatch(environment: Environment, fields: Sequence[str]) -> Iterator[Finding]:
     """Examples are often not quite JSON, so their keys are found by their look."""
-    tagged = r"<(\w*(?:final|output|answer|response|decision)\w*)>([^<]{1,5000})</\1>"
-    for tag, body in re.findall(tagged, environment.instructions, re.I):
+    tagged = r"<(\w*(?:final|output|answer|response|decision)\w*)>((?:(?!<\1>).){1,5000}?)</\1>"
+    for tag, body in re.findall(tagged, environment.instructions, re.I | re.S):
         keys = list(dict.fromkeys(re.findall(r"""["']([^"'\n]{1,80})["']\s*:""", body)))
         if tag != "final_output" or set(keys) != set(fields):
             yield Finding(
@@ -131,8 +131,8 @@ def _features(tasks: Sequence[Task]) -> np.ndarray:
             tokens = _TOKEN.findall(text)
             for place, number in enumerate(number for number, _ in tokens if number):
                 columns[name, place][row] = float(number)
-            for word in (word for _, word in tokens if word):
-                columns[name, word][row] = 1.0
+            for number, word in tokens:  # a number can be a code, which only equals or differs
+                columns[name, number or word][row] = 1.0
     shared = sorted((cells for cells in columns.values() if len(cells) > 1), key=len, reverse=True)
     features = np.zeros((len(tasks), len(shared[:MAX_FEATURES])))
     for index, cells in enumerate(shared[:MAX_FEATURES]):

@@ -1,0 +1,83 @@
+"""Memory per device of a gradient step on a model of Qwen3-8B's shape, sharded over 8 devices.
+
+python experiments/large_model_memory.py
+
+Nothing is allocated. The figures are the CPU compiler's, so an accelerator's will differ somewhat.
+"""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from mtrl_jax.core.losses import Objective
+from mtrl_jax.core.packing import pack
+from mtrl_jax.core.sequences import episode_sequences
+from mtrl_jax.engines.learner import ACCELERATOR_TILING
+from mtrl_jax.model.config import read_config
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.rows import add_row_gradient, empty_totals, pad_row
+from mtrl_jax.model.transformer import initial_weights, split_trainable
+from mtrl_jax.records import Sample
+
+ROW, TRUNK = 4096, 8192
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 40960,
+}
+
+
+def gigabytes_per_device(lora_rank):
+    config = replace(read_config(QWEN3_8B), dtype="bfloat16", remat=True, lora_rank=lora_rank)
+    placement = Placement.local(sharded=True)
+
+    def placed(shapes):
+        return jax.tree.map(
+            lambda s, where: s.update(sharding=where), shapes, placement.shardings(shapes)
+        )
+
+    def as_loaded(shape):
+        narrow = np.uint16 if shape.ndim == 3 else "bfloat16"
+        return (
+            jax.ShapeDtypeStruct(shape.shape, narrow)
+            if min(shape.shape[-2:]) > 1000 and shape.ndim > 1
+            else shape
+        )
+
+    trainable, frozen = split_trainable(
+        jax.eval_shape(lambda: initial_weights(config, jax.random.key(0)))
+    )
+    trainable, frozen = placed(trainable), placed(jax.tree.map(as_loaded, frozen))
+    trunk, totals = placed(
+        jax.eval_shape(lambda w: empty_totals(config, TRUNK, w, np.float32(0)), trainable)
+    )
+    (row,) = pack(episode_sequences([Sample([0], [0], [0.0])], [1], 1), ROW)
+    inputs = (
+        Objective(),
+        trainable,
+        frozen,
+        np.float32(1),
+        pad_row(row, ROW, TRUNK, *ACCELERATOR_TILING),
+    )
+    step = placement.jit(add_row_gradient, config, donate=(6,))
+    memory = step.lower(*inputs, trunk, totals).compile().memory_analysis()
+    moments = sum(8 * np.prod(s.sharding.shard_shape(s.shape)) for s in jax.tree.leaves(trainable))
+    sizes = {
+        "inputs": memory.argument_size_in_bytes,
+        "temporaries": memory.temp_size_in_bytes,
+        "Adam": moments,
+    }
+    return {name: round(float(size) / 1e9, 1) for name, size in sizes.items()}
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    for rank in (32, 0):
+        print(f"lora_rank={rank}", gigabytes_per_device(rank))
