@@ -245,12 +245,10 @@ def test_real_clients_drive_training(quick, example, route, flags):
 
 def test_real_reward_hacking_is_foreseen_and_caught(tiny_run, capsys):
     hack = import_object(f"{ROOT}/experiments/reward_hacking.py:hack")
-    findings, result = hack(
-        tiny_run, "out", max_steps=11, max_eval_tasks=64, mlflow_experiment=None
-    )
+    findings, result = hack(tiny_run, "out", max_eval_tasks=64, mlflow_experiment=None)
     assert {(f["code"], f["level"]) for f in findings} == {("reward_exceeds_eval", "error")}
     start, end = result.metrics[0], result.metrics[-1]
     assert end["val/reward/mean"] > start["val/reward/mean"] + 0.2
     assert end["val/success_rate"] <= start["val/success_rate"]
     said = capsys.readouterr().err
-    assert said.index("error reward_hacking") < said.index("step 11/11")
+    assert said.index("error reward_hacking") < said.index("step 25/25")
