@@ -59,7 +59,7 @@ def train(
     process_id: int | None,
     **options: Any,
 ) -> None:
-    """Warm start, then RL. RECIPE is a YAML file, demo or tiny."""
+    """Warm start, then RL. RECIPE is a YAML file, demo, tiny or qwen3-4b."""
     keys = _keys(overrides)
 
     def job() -> dict[str, Any]:
