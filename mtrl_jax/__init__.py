@@ -27,7 +27,7 @@ _HOMES = {
     "jobs.serve": ("serve",),
     "jobs.train": ("train",),
     "records": ("Episode", "Reward", "Score", "Task", "ToolCall"),
-    "rollouts.rollout": ("Rollout",),
+    "rollouts.rollout": ("EpisodeOver", "Rollout"),
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)

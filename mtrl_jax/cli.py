@@ -87,8 +87,8 @@ def train(
 @_json
 def evaluate(env: str, overrides: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score a policy on ENV, or on each SOP folder within it."""
-    keys = _keys(overrides)
-    _finish("evaluation", as_json, lambda: mtrl_jax.evaluate(env, **options, **keys))
+    keys = _keys((f"env={env}", *overrides))
+    _finish("evaluation", as_json, lambda: mtrl_jax.evaluate(**options, **keys))
 
 
 @mtrl.command()
@@ -100,8 +100,8 @@ def evaluate(env: str, overrides: tuple[str, ...], as_json: bool, **options: Any
 @_json
 def check(env: str, overrides: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Audit ENV's data, tools and reward. Exits with 1 if it finds an error."""
-    keys = _keys(overrides)
-    result = _finish("check", as_json, lambda: mtrl_jax.check(env, **options, **keys))
+    keys = _keys((f"env={env}", *overrides))
+    result = _finish("check", as_json, lambda: mtrl_jax.check(**options, **keys))
     sys.exit(int(any(finding["level"] == "error" for finding in result["findings"])))
 
 

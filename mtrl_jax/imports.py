@@ -28,7 +28,7 @@ def import_file(path: Path) -> ModuleType:
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise UserError(f"{path} failed on import: {describe(error)}") from error
     return sys.modules[name]
@@ -50,7 +50,7 @@ def import_object(reference: str) -> Any:
         _make_importable(Path.cwd())
         try:
             module = importlib.import_module(location)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(f"Cannot import '{location}': {describe(error)}") from error
     if not hasattr(module, name):
         public = [known for known in vars(module) if not known.startswith("_")]

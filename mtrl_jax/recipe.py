@@ -1,6 +1,7 @@
 """A job's settings: flat keys from a YAML file, with overrides."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -147,6 +148,14 @@ class Recipe(BaseModel):
     def plain(self) -> dict[str, Any]:
         """The keys as YAML or JSON can hold them."""
         return {key: _plain(value) for key, value in self}
+
+    def shareable(self) -> dict[str, str]:
+        """The keys as text, without the password or query of any URL."""
+        secrets = r"(?<=://)[^/@\s]+@|\?[^\s,']*"
+        texts = {key: str(value) for key, value in self.plain().items()}
+        return {
+            key: re.sub(secrets, "", text) if "://" in text else text for key, text in texts.items()
+        }
 
 
 def load_recipe(source: "str | Path | Mapping[str, Any] | Recipe", /, **overrides: Any) -> Recipe:

@@ -98,7 +98,7 @@ def test_splits_are_stable_and_keep_an_id_together():
 
 
 def test_environments_are_mixed_by_weight():
-    mixture = Mixture.of_env(Recipe(env={"refund": 3, "moderation": 1}))
+    mixture = Mixture.of_env(Recipe(env={"refund": "3e0", "moderation": 1}))
     assert Counter(task.env for task in islice(mixture.draws(0), 40)) == {
         "refund": 30,
         "moderation": 10,
@@ -117,10 +117,10 @@ def test_recorded_tools_replay_without_running(tmp_path):
         (episode,) = play(Environment(["?"], tools, reward=lambda _: 0), puppet, max_turns=turns)
         return [result.output for result in episode.tool_results]
 
-    live = outputs(record_tools([price], tmp_path / "calls.jsonl"), 2)
+    live = outputs(record_tools([price], tmp_path / "new/calls.jsonl"), 2)
     prices.clear()
     assert live == ['{"price": 3}', "Error: 'gold'"]
-    replayed = outputs(replay_tools([price], tmp_path / "calls.jsonl"), 3)
+    replayed = outputs(replay_tools([price], tmp_path / "new/calls.jsonl"), 3)
     assert replayed == [*live, "Error: No record matches these arguments."]
 
 

@@ -140,3 +140,22 @@ def test_a_recipe_reads_numbers_and_paths_as_people_write_them(tmp_path):
 def test_a_bad_recipe_is_named(text, cause):
     with pytest.raises(UserError, match=cause):
         load_recipe(write("r.yaml", text))
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [["What is 2+2?", "Name a fruit", "Fix: a=1; b=2", "Fix: x=1; y=2"], ["Hello, you", "Hi, me"]],
+)
+def test_separators_in_a_single_column_are_text(prompts):
+    file = write("p.csv", "\n".join(["question", *prompts]))
+    assert [task.prompt for task in read_prompts(file)] == prompts
+
+
+def test_a_cell_that_reads_like_a_header_drops_no_row():
+    with pytest.raises(UserError, match="line 1 and line 3 could each be the header"):
+        read_prompts(write("p.csv", "text,kind\nfirst,chat\nsecond,prompt\nthird,chat\n"))
+
+
+def test_a_shared_recipe_holds_no_secret():
+    recipe = load_recipe({"agent": ["https://me:word@host/a?token=abc", "http://other/b"]})
+    assert recipe.shareable()["agent"] == "['https://host/a', 'http://other/b']"

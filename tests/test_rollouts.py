@@ -7,13 +7,17 @@ from collections import Counter
 import pytest
 from helpers import Puppet, call_text, play, play_all, rollouts_for, wait_until
 
-from mtrl_jax import Environment, Reward, RunError, Sandbox, Task, World, format_answer
+from mtrl_jax import Environment, EpisodeOver, Reward, RunError, Sandbox, Task, World, format_answer
 from mtrl_jax.core.sequences import extend_turns
+from mtrl_jax.recipe import Recipe
 from mtrl_jax.rollouts import runner, service
-from mtrl_jax.rollouts.scheduler import Scheduler, count_steps
+from mtrl_jax.rollouts.scheduler import Schedule, Scheduler
 from mtrl_jax.rollouts.service import require_verdicts
 
-EVERYTHING = slice(0, None, 1)
+
+def scheduler_of(rollouts):
+    schedule = Schedule(rollouts.runner.recipe, len(rollouts.runner.mixture.tasks("train")))
+    return Scheduler(rollouts, schedule, slice(0, None, 1))
 
 
 def one(episode):
@@ -233,8 +237,8 @@ def test_slow_tasks_all_train_once_within_the_staleness_bound(bound):
     with rollouts_for(
         env, puppet, global_batch_size=3, group_size=2, max_steps_off_policy=bound
     ) as rollouts:
-        scheduler = Scheduler(rollouts, 0, EVERYTHING)
-        for step in range(1, count_steps(rollouts.runner.recipe, rollouts.runner.mixture) + 1):
+        scheduler = scheduler_of(rollouts)
+        for step in range(1, 5):
             for group in scheduler.batch(step):
                 trained.append(group[0].task.prompt)
                 staleness += [step - 1 - sample.version for e in group for sample in e.samples]
@@ -246,9 +250,34 @@ def test_slow_tasks_all_train_once_within_the_staleness_bound(bound):
 def test_flat_groups_are_replaced_up_to_the_cap():
     keys = {"global_batch_size": 2, "group_size": 2, "max_group_replacements": 3, "max_steps": 1}
     with rollouts_for(doing(str, list("abcdefgh")), acting(), **keys) as rollouts:
-        assert len(Scheduler(rollouts, 0, EVERYTHING).batch(1)) == 5
+        assert len(scheduler_of(rollouts).batch(1)) == 5
     rewards = iter(range(100))
     with rollouts_for(
         doing(str, list("abcdefgh"), reward=lambda _: next(rewards)), acting(), **keys
     ) as rollouts:
-        assert len(Scheduler(rollouts, 0, EVERYTHING).batch(1)) == 2
+        assert len(scheduler_of(rollouts).batch(1)) == 2
+
+
+def test_more_epochs_after_a_short_batch_skip_no_task():
+    first = Schedule(Recipe(), epoch=140)
+    assert (first.last_step, first.drawn_by(2)) == (2, 140)
+    later = Schedule(Recipe(max_epochs=2), epoch=140, steps_done=2, drawn=140)
+    assert (later.last_step, later.drawn_by(3), later.drawn_by(4)) == (4, 268, 280)
+
+
+def test_an_answer_that_breaks_the_scorer_fails_and_keeps_its_reward():
+    (episode,) = play(doing(str, ["a"], score=lambda e: int(e.final_text) == 1), acting())
+    assert (episode.reward.total, episode.score.success) == (1, False)
+    assert "The scorer failed" in episode.error
+
+
+def test_an_agent_can_give_its_own_reward_at_the_cap():
+    async def agent(rollout):
+        try:
+            while True:
+                await rollout.chat(rollout.messages)
+        except EpisodeOver:
+            return -1
+
+    (episode,) = play(Environment(["a"]), acting(), agent=agent, max_turns=2)
+    assert (episode.ending, episode.reward.total) == ("turn_cap", -1)

@@ -190,6 +190,8 @@ def test_a_licence_notice_stops_training_and_not_evaluation(tmp_path):
             model_name_or_path="nowhere",
             **QUIET,
         )
+    with pytest.raises(UserError, match="LICENSE.md"):
+        train("tiny", "run", dataset=folder / "test_set_with_outputs.csv", **QUIET)
     assert codes(folder) == {"training_restricted": "warning"}
     with http_server(lambda *_: completion(format_answer({"action": "ship"}))) as url:
         assert evaluate(folder, endpoint=f"{url}/v1", split="all", **QUIET)["success_rate"] == 0.6
@@ -199,6 +201,7 @@ def test_a_licence_notice_stops_training_and_not_evaluation(tmp_path):
     ("files", "cause"),
     [
         ({"test_set_with_outputs.csv": "order_id,state,action\n1,new,pack\nTotal,1,"}, "line 3"),
+        ({"tools.py": "raise SystemExit"}, "tools.py failed on import"),
         ({"sop.txt": None}, "sop.txt"),
         ({"toolspecs.json": [3]}, "toolspecs.json, tool 1"),
         ({"metadata.json": {}}, "output_columns"),
@@ -228,3 +231,16 @@ def test_check_on_sop_bench(sop_bench, domain, tasks, constant, has_tools):
     assert (result["tasks"], round(result["constant_success"], 3)) == (tasks, constant)
     found = {finding["code"] for finding in result["findings"] if finding["level"] == "error"}
     assert ("tool_missing" in found) != (has_tools or (sop_bench / domain / "tools.py").exists())
+
+
+def test_ids_and_columns_are_found_however_they_are_spelt(tmp_path):
+    rows = [{"order_id": n // 3, "state": n, "action": "x"} for n in range(90)]
+    folder = write_sop(tmp_path, rows, inputs=["orderId", "State"], files={"LICENSE.pdf": "\0"})
+    assert [
+        len({task.id for task in tasks}) for tasks in load_environment(folder).split().values()
+    ] == [22, 4, 4]
+    episode = play(folder, Puppet.saying(call_text("look_up", order_id="0"), ""))[0]
+    assert (episode.task.prompt, episode.tool_results[0].output) == (
+        "orderId: 0\nState: 0",
+        '{"state": 0}',
+    )

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, zip_longest
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from mtrl_jax.envs.builtin import BUILT_IN
 from mtrl_jax.envs.environment import SPLITS, Environment
-from mtrl_jax.envs.sop import load_sop
+from mtrl_jax.envs.sop import licence_findings, load_sop
 from mtrl_jax.envs.tables import read_table
 from mtrl_jax.errors import UserError, describe, suggest
 from mtrl_jax.imports import import_function, import_object
@@ -27,6 +28,8 @@ class Mixture:
         self.weights: dict[str, float] = {}
         self._splits: dict[str, dict[str, list[Task]]] = {}
         for source, weight in weights.items():
+            with suppress(TypeError, ValueError):
+                weight = float(weight)  # YAML reads 5e-1 as text
             if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
                 raise UserError(f"env: the weight of {source} should be a number above 0.")
             name = _name(source)
@@ -53,7 +56,10 @@ class Mixture:
         """What rollouts run on: the dataset when there is one, else the environments."""
         if not recipe.dataset:
             return cls.of_env(recipe)
-        return cls({Environment(read_prompts(Path(recipe.dataset))): 1}, recipe)
+        path = Path(recipe.dataset)
+        return cls(
+            {Environment(read_prompts(path), findings=licence_findings(path.parent)): 1}, recipe
+        )
 
     def unscored(self) -> "Mixture":
         """The same tasks and tools, for episodes that need no verdict."""

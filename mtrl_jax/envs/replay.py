@@ -68,6 +68,13 @@ class TableReplay:
 def record_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -> list[Tool]:
     """The same live tools, adding each call and its outcome to a JSON Lines file."""
 
+    path = Path(path).expanduser().absolute()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
     def write(tool: Tool, arguments: dict[str, Any], outcome: dict[str, Any]) -> None:
         entry = {"format_version": RECORDING_VERSION, "tool": tool.name, "arguments": arguments}
         with _recording_lock, Path(path).open("a", encoding="utf-8") as file:
@@ -89,7 +96,7 @@ def record_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -
 def replay_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -> list[Tool]:
     """Tools with the same schemas that answer from `record_tools`' file, and never run live."""
     recorded: dict[Hashable, dict[str, Any]] = {}
-    for line, entry in read_json_lines(Path(path)):
+    for line, entry in read_json_lines(Path(path).expanduser()):
         if not isinstance(entry, dict) or not entry.keys() >= {"tool", "arguments"}:
             raise UserError(f"{path}, line {line}: not a recorded tool call.")
         if entry.get("format_version") != RECORDING_VERSION:

@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from mtrl_jax.records import Finding, Task, ToolCall
 TABLES = ("test_set_with_outputs.csv", "tasks.csv")
 UNLABELLED_TABLE = "test_set_without_outputs.csv"
 NO_TRAINING_NOTICE = "facilitate training AI models"
+MIN_DISTINCT_IDS = 20
 
 Backend = Callable[[Task], Callable[[str, dict[str, Any]], Any]]
 """Gives one episode's `(tool name, arguments) -> output`."""
@@ -45,16 +47,16 @@ def load_sop(
     }
     known = [*needed, *(name for tool in declared for name in tool.parameters["properties"])]
     by_line = read_table(table, known)
-    rows = list(by_line.values())
+    rows = [_with_spellings(row, known) for row in by_line.values()]
     for column in (column for column in needed if column not in rows[0]):
         raise UserError(
             f"{table} has no column '{column}', which {needed[column]} names. "
             + suggest(column, rows[0])
         )
     _refuse_stray_row(table, by_line, outputs)
-    findings = _licence_findings(folder)
+    findings = licence_findings(folder)
     if not inputs:
-        inputs, guessed = _guess_inputs(folder, list(rows[0]), outputs)
+        inputs, guessed = _guess_inputs(folder, list(by_line[min(by_line)]), outputs)
         findings.append(guessed)
     if both := [column for column in inputs if column in outputs]:
         inputs = [column for column in inputs if column not in both]
@@ -86,6 +88,14 @@ def load_sop(
     )
 
 
+def _with_spellings(row: Row, names: Sequence[str]) -> Row:
+    """Metadata, replay maps and tools may each spell a column their own way."""
+    by_key = {column_key(name): cell for name, cell in row.items()}
+    return {name: by_key[column_key(name)] for name in names if column_key(name) in by_key} | dict(
+        row
+    )
+
+
 def _refuse_stray_row(path: Path, table: Table, outputs: Sequence[str]) -> None:
     """A row of units under the header, or of totals at the end, would become a task."""
     unlabelled = [line for line, row in table.items() if not any(row[c].strip() for c in outputs)]
@@ -103,8 +113,8 @@ def _tasks(rows: Sequence[Row], inputs: Sequence[str], outputs: Sequence[str]) -
     ids = [
         column
         for column in inputs
-        if column.casefold().replace(" ", "_").rpartition("_")[2] == "id"
-        and len({row[column] for row in rows}) >= len(rows) / 2
+        if re.search(r"(?i:(^|[\s_-])id)$|[a-z]I[dD]$", column)
+        and len({row[column] for row in rows}) >= min(len(rows) / 2, MIN_DISTINCT_IDS)
     ]
     return [
         Task(
@@ -216,7 +226,7 @@ def _guess_inputs(
     return inputs, Finding("warning", "inputs_guessed", message)
 
 
-def _licence_findings(folder: Path) -> list[Finding]:
+def licence_findings(folder: Path) -> list[Finding]:
     return [
         Finding(
             "warning",
@@ -225,6 +235,6 @@ def _licence_findings(folder: Path) -> list[Finding]:
             "or set has_training_permission=true if you have the owners' permission.",
         )
         for path in sorted(folder.iterdir())
-        if path.is_file() and path.stem.casefold() in ("license", "licence")
+        if path.is_file() and re.fullmatch(r"(?i)licen[sc]e(\.md|\.txt)?", path.name)
         if NO_TRAINING_NOTICE.casefold() in " ".join(read_text(path).casefold().split())
     ]

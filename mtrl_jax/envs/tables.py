@@ -21,7 +21,7 @@ from mtrl_jax.files import (
 
 MAX_ROWS = 1_000_000
 MAX_CELL_CHARACTERS = 4 * MEGABYTE
-_PREVIEW_ROWS = 50
+_PREVIEW_ROWS, _TITLE_ROWS = 50, 3
 
 Table = dict[int, dict[str, str]]
 """Rows by the line on which each starts (by position in JSON and Parquet). Cells are text."""
@@ -82,9 +82,8 @@ def _open_csv(
     if not (first := next(records, None)):
         raise UserError(f"{path} is empty.")
     if first[1][1:] and all(name.startswith(" ") for name in first[1][1:]):  # typed as "a, b, c"
-        records = islice(
-            _records(path, text, separator, padded=True), layouts[separator][1] + 1, None
-        )
+        records = islice(_records(path, text, separator, padded=True), layouts[separator][1], None)
+        first = next(records)
     return _name_columns(first[1], known, f"{path}, line {first[0]}"), records
 
 
@@ -92,16 +91,21 @@ def _find_header(
     path: Path, text: str, separator: str, keys: set[str]
 ) -> tuple[tuple[int, bool, int], int]:
     """How well the separator fits, and how many rows of title stand above the header."""
-    rows = [cells for _, cells in islice(_records(path, text, separator, False), _PREVIEW_ROWS)]
-    if not rows:
+    records = list(islice(_records(path, text, separator, False), _PREVIEW_ROWS))
+    if not (rows := [cells for _, cells in records]):
         return (0, False, 0), 0
     matches = [len(keys.intersection(map(column_key, cells))) for cells in rows]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
     index = matches.index(max(matches))
+    if max(matches) == 1 and max(filled[:index], default=0) >= filled[index] > 1:
+        raise UserError(
+            f"{path}: line {records[0][0]} and line {records[index][0]} could each be the header. "
+            "Delete what stands above the header, and name the columns in it."
+        )
     if not max(matches):
-        # With no name to go by, a title is a lone cell above rows that all have several.
-        index = next((i for i, count in enumerate(filled) if count > 1), 0)
-        if len({len(cells) for cells in rows[index:]}) > 1 or len(rows[index:]) < 2:
+        # With no name to go by, a title is a lone cell above a row of plain names.
+        index = next((i for i, count in enumerate(filled[: _TITLE_ROWS + 1]) if count > 1), 0)
+        if not all(re.fullmatch(r"(\w[\w -]{0,39})?", cell) for cell in rows[index]):
             index = 0
     regular = all(len(cells) == len(rows[index]) for cells in rows[index:])
     # A separator that never occurs is regular too, and must not beat a header that is split.
@@ -128,8 +132,11 @@ def _records(
 
 def _name_columns(header: Sequence[str], known: Collection[str], where: str) -> list[str]:
     spellings = {column_key(name): name for name in reversed(list(known))}
+    names = [spellings.get(column_key(name), name.strip()) for name in header]
+    # Columns that differ only in spelling keep their own.
     names = [
-        name if name in known else spellings.get(column_key(name), name.strip()) for name in header
+        n if names.count(n) == 1 or own not in known else own
+        for n, own in zip(names, header, strict=True)
     ]
     if repeated := [name for index, name in enumerate(names) if name and name in names[:index]]:
         raise UserError(f"{where}: two columns are named '{repeated[0]}'. Rename one.")

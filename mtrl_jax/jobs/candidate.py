@@ -39,7 +39,7 @@ class Candidate:
         checkpoint: int | str,
         keys: dict[str, Any],
     ) -> "Candidate":
-        keys = _env_keys(env, run) | keys
+        keys = _env_keys(env, run, keys) | keys
         if endpoint and not run:
             server = Endpoint(endpoint, model, API_KEY_VARIABLE)
             return cls(model or public_part(server.url), Recipe().updated(**keys), endpoint=server)
@@ -89,12 +89,13 @@ class Candidate:
         return groups, metrics.usage_metrics(recipe, policy.usage)
 
 
-def _env_keys(env: Any, run: str | Path | None) -> dict[str, Any]:
-    """A run's agent and task limit do not carry over, nor its settings for another environment."""
+def _env_keys(env: Any, run: str | Path | None, given: dict[str, Any]) -> dict[str, Any]:
+    """A run's agent and task limit do not carry over, nor its settings for other tasks."""
     keys = {"env": env, "agent": None, "dataset": None, "max_eval_tasks": None}
-    if run and RunFolder(run).recipe().env != Recipe().updated(env=env).env:
-        keys |= {"replay_file": None, "warm_start_tool_order": [], "reward": None, "scorer": None}
-    elif run:
-        saved = RunFolder(run).recipe()
-        keys |= {key: None for key in ("reward", "scorer") if getattr(saved, key) == PYTHON_OBJECT}
+    if run:
+        saved, asked = RunFolder(run).recipe(), Recipe().updated(**keys | given)
+        same = (saved.dataset or saved.env) == (asked.dataset or asked.env)
+        for key in ("replay_file", "warm_start_tool_order", "reward", "scorer"):
+            if not same or getattr(saved, key) == PYTHON_OBJECT:
+                keys[key] = getattr(asked, key)
     return keys

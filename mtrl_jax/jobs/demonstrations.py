@@ -36,7 +36,9 @@ def gather_demonstrations(recipe: Recipe, mixture: Mixture | None) -> list[Conve
         raise UserError("warm_start_demonstrations needs an env. Set one, or set it to 0.")
     scripts = {name: _find_script(recipe, mixture, name) for name in mixture.parts}
     count = min(recipe.warm_start_demonstrations, len(mixture.tasks("train")))
-    tasks = list(islice(mixture.draws(recipe.seed, "warm start"), count))
+    tasks = list(
+        {id(t): t for t in islice(mixture.draws(recipe.seed, "warm start"), count)}.values()
+    )
     return _play(recipe, mixture, tasks, lambda task: scripts[task.env], tool_agent)
 
 

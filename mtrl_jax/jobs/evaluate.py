@@ -122,7 +122,7 @@ class Evaluation:
         if not self.tracker:
             self.tracker = Tracker(self.folder, recipe.mlflow_experiment)
             self.tracker.log_params(
-                recipe.plain() | {"policy": self.candidate.name, "split": self.split}
+                recipe.shareable() | {"policy": self.candidate.name, "split": self.split}
             )
         prefix = "/".join(["eval", *parts, ""])
         self.tracker.log_metrics(

@@ -1,5 +1,6 @@
 """Everything that can be wrong with a training job's input, found before anything is compiled."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,8 @@ def resumed_recipe(run: RunFolder, source: Recipe, overrides: dict[str, Any]) ->
         if value == PYTHON_OBJECT or value != first_source.get(key, value)
     }
     recipe = saved.updated(**edits | overrides)
+    if not re.fullmatch("[0-9a-f]{40}", recipe.model_revision or ""):
+        recipe = recipe.updated(model_revision=saved.model_revision)  # the branch may have moved
     before = saved.plain()
     for key, value in recipe.plain().items():
         if getattr(recipe, key) == PYTHON_OBJECT:
@@ -84,15 +87,16 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
     needs_warm_start = not recipe.warm_start_from and not is_warm
     conversations = gather_demonstrations(recipe, teaching) if needs_warm_start else []
     # An agent of the user's writes its own prompts.
-    longest = max(mixture.tasks("all"), key=lambda task: len(task.prompt))
-    openings = [] if recipe.agent else opening(recipe, mixture, [longest])
+    by_length = sorted(mixture.tasks("all"), key=lambda task: len(task.prompt))
+    longest = list({task.env: task for task in by_length}.values())
+    openings = [] if recipe.agent else opening(recipe, mixture, longest)
     if recipe.warm_start_from and not is_warm:
         _check_lender(recipe, run)
     if is_scratch and not run.base.exists():
         scratch.create_model(run.base, conversations or openings, recipe.seed)
     model = model or Model.open(recipe, run)
-    for conversation in openings:
-        _check_fit(model, conversation, longest.id)
+    for conversation, task in zip(openings, longest, strict=False):
+        _check_fit(model, conversation, task.id)
     recipe = recipe.updated(model_revision=model.revision)
     return Plan(recipe, mixture, agent, objective, model, warm_start.tokenize(model, conversations))
 

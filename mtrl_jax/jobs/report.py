@@ -46,7 +46,7 @@ def report(*runs: str | Path, out: str | Path | None = None) -> dict[str, Any]:
     if len(set(names)) < len(names):
         names = [f"{folder.path.parent.name}/{folder.path.name}" for folder in folders]
     summaries = list(map(_summarise, names, folders, histories))
-    recipes = [history.recipe.plain() for history in histories]
+    recipes = [history.recipe.shareable() for history in histories]
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
         Path(__file__).with_suffix(".html.jinja").read_text()
     )

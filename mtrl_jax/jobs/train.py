@@ -28,7 +28,7 @@ from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
 from mtrl_jax.jobs.report import report
 from mtrl_jax.recipe import Recipe, load_recipe
 from mtrl_jax.records import Finding, Group, Metrics
-from mtrl_jax.rollouts.scheduler import Scheduler, count_draws, count_steps, is_flat
+from mtrl_jax.rollouts.scheduler import Schedule, Scheduler, is_flat
 from mtrl_jax.rollouts.service import Rollouts, require_verdicts
 
 MAX_SKIPPED_IN_A_ROW = 3
@@ -96,7 +96,6 @@ class Training:
         self.learner = Learner(
             plan.model.config, weights, adam, recipe.micro_batch_tokens, plan.model.placement
         )
-        self.last_step = count_steps(recipe, plan.mixture)
         self.rows: list[Metrics] = []
         self.findings: dict[str, Finding] = {}
         self._unsaved: tuple[int, Any, Any] | None = None
@@ -106,7 +105,7 @@ class Training:
     def run(self) -> TrainResult:
         experiment = self.recipe.mlflow_experiment if self.folder.is_writer else None
         self.tracker = Tracker(self.folder.path, experiment, self.folder.notes().get("mlflow_run"))
-        self.tracker.log_params(self.recipe.plain())
+        self.tracker.log_params(self.recipe.shareable())
         status = "FAILED"
         try:
             self._reinforce(self._start())
@@ -167,9 +166,12 @@ class Training:
                     self.display.say(f"  update {update}/{updates}  loss {loss:.3f}")
 
     def _reinforce(self, done: int) -> None:
-        if done >= self.last_step:
-            return
         recipe, plan = self.recipe, self.plan
+        epoch = len(plan.mixture.tasks("train"))
+        drawn = round(self.rows[-1]["training/epoch"] * epoch) if done > 0 else 0
+        self.schedule = Schedule(recipe, epoch, max(done, 0), drawn)
+        if done >= self.schedule.last_step:
+            return
         with ExitStack() as stack:
             sampling = plan.model.sampling(self.learner.weights, max(done, 0))
             policy, self.sampler = stack.enter_context(sampling)
@@ -181,9 +183,9 @@ class Training:
             self.rollouts.on_tick = lambda: self.display.update(
                 note=f"{runner.unfinished} rollouts open"
             )
-            scheduler = Scheduler(self.rollouts, max(done, 0), hosts.share())
-            stack.enter_context(self.display.bar("RL", self.last_step))
-            for step in range(done + 1, self.last_step + 1):
+            scheduler = Scheduler(self.rollouts, self.schedule, hosts.share())
+            stack.enter_context(self.display.bar("RL", self.schedule.last_step))
+            for step in range(done + 1, self.schedule.last_step + 1):
                 self._step(step, scheduler)
                 self.display.update(step)
 
@@ -197,7 +199,7 @@ class Training:
             with _timed(row, "policy_update"):
                 row |= self._learn(step, groups)
             self.sampler.publish(self.learner.weights, step)
-        due = step % recipe.val_every == 0 or step == self.last_step
+        due = step % recipe.val_every == 0 or step == self.schedule.last_step
         if due and (tasks := self.plan.mixture.tasks("val")[: recipe.max_eval_tasks]):
             with _timed(row, "eval"):
                 share = tasks[hosts.share()]
@@ -242,13 +244,12 @@ class Training:
             raise RunError(
                 f"{MAX_SKIPPED_IN_A_ROW} updates in a row were not finite, and were not applied."
             )
-        size, mixture = recipe.global_batch_size, self.plan.mixture
-        drawn = min(step * size, count_draws(recipe, mixture))
+        before, drawn = self.schedule.drawn_by(step - 1), self.schedule.drawn_by(step)
         return metrics.training_metrics(recipe, groups, batch, step - 1) | {
             **metrics.prefixed("training/", update),
             "training/global_step": step,
-            "training/epoch": drawn / len(mixture.tasks("train")),
-            "rollout/replaced_groups": len(groups) - (drawn - (step - 1) * size),
+            "training/epoch": drawn / self.schedule.epoch,
+            "rollout/replaced_groups": len(groups) - (drawn - before),
             "usage/train_tokens": metrics.count_tokens(batch.trained),
         }
 
@@ -279,7 +280,7 @@ class Training:
             "val/success_rate": "held-out success {:.1%}",
         }
         parts = [form.format(row[name]) for name, form in shown.items() if name in row]
-        self.display.say("  ".join([f"step {row['step']}/{self.last_step}", *parts]))
+        self.display.say("  ".join([f"step {row['step']}/{self.schedule.last_step}", *parts]))
         for finding in diagnose(self.recipe, self.rows):
             if self.findings.setdefault(finding.code, finding) is finding:
                 self.display.finding(finding)

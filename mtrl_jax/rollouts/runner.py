@@ -10,10 +10,11 @@ from typing import Any
 from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.envs.tools import is_outage
 from mtrl_jax.envs.verdicts import as_reward, as_score
 from mtrl_jax.errors import describe
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Episode, Group, Sampling, Task
+from mtrl_jax.records import Episode, Group, Sampling, Score, Task
 from mtrl_jax.rollouts.policies import Policy
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
 from mtrl_jax.seeds import derive_seed
@@ -112,17 +113,25 @@ class Runner:
 
 async def _judge(episode: Episode, environment: Environment, world: Any, given: Any) -> Episode:
     """A reward that fails is not retried: that would favour the episodes that it can judge."""
-    live = replace(episode, world=world)
+    live, score, error = replace(episode, world=world), None, ""
     try:
         score = as_score(await call(environment.score, live)) if environment.score else None
-    except Exception as error:
-        return replace(episode, error=f"The scorer failed. {describe(error)}")
+    except Exception as failure:
+        error = f"The scorer failed. {describe(failure)}"
+        if is_outage(failure):
+            return replace(episode, ending="failed", error=error)
+        # Most likely it choked on the answer. Leaving that out would flatter the policy.
+        score = Score(False, completed=False)
     try:
         if given is None and environment.reward:
             given = await call(environment.reward, live)
-        return replace(episode, score=score, reward=as_reward(given, len(episode.turns)))
-    except Exception as error:
-        return replace(episode, score=score, error=f"No reward. {describe(error)}")
+        elif given is None and episode.ending != "finished":
+            raise ValueError(f"The agent was stopped ({episode.ending}) before it gave one.")
+        return replace(
+            episode, score=score, reward=as_reward(given, len(episode.turns)), error=error
+        )
+    except Exception as failure:
+        return replace(episode, score=score, error=f"No reward. {describe(failure)}")
 
 
 async def tear_down(world: World | None) -> None:

@@ -2,38 +2,48 @@
 
 Step k learns from version k - 1 of the weights, so its rollouts start as soon as version
 k - 1 - max_steps_off_policy is out. Nothing finished is ever too stale, so nothing is dropped; and
-a step's tasks follow from the seed and its number, so the step is all that a resume needs.
+the order of tasks follows from the seed, so a resume needs only the number that were drawn.
 """
 
 import math
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import islice
 
-from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Group, Task
 from mtrl_jax.rollouts.service import Rollouts
 
 
-def count_draws(recipe: Recipe, mixture: Mixture) -> int:
-    in_epochs = recipe.max_epochs * len(mixture.tasks("train"))
-    return min(in_epochs, recipe.max_steps * recipe.global_batch_size)
+@dataclass(frozen=True)
+class Schedule:
+    """The steps that follow `steps_done`, in which `drawn` tasks were used."""
 
+    recipe: Recipe
+    epoch: int
+    """The number of training tasks."""
+    steps_done: int = 0
+    drawn: int = 0
 
-def count_steps(recipe: Recipe, mixture: Mixture) -> int:
-    return math.ceil(count_draws(recipe, mixture) / recipe.global_batch_size)
+    @property
+    def last_step(self) -> int:
+        left = self.recipe.max_epochs * self.epoch - self.drawn
+        in_epochs = self.steps_done + math.ceil(left / self.recipe.global_batch_size)
+        return min(in_epochs, self.recipe.max_steps)
+
+    def drawn_by(self, step: int) -> int:
+        """The last epoch's last batch may be short."""
+        whole_batches = self.drawn + (step - self.steps_done) * self.recipe.global_batch_size
+        return min(whole_batches, self.recipe.max_epochs * self.epoch)
 
 
 class Scheduler:
-    def __init__(self, rollouts: Rollouts, steps_done: int, share: slice) -> None:
+    def __init__(self, rollouts: Rollouts, schedule: Schedule, share: slice) -> None:
         """`share` picks this process's tasks out of each step's."""
-        self._share = share
-        self._rollouts, self._recipe = rollouts, rollouts.runner.recipe
-        recipe, mixture = self._recipe, rollouts.runner.mixture
-        draws = mixture.draws(recipe.seed, "train")
-        first = steps_done * recipe.global_batch_size
-        self._draws = islice(draws, first, count_draws(recipe, mixture))
-        self._started = steps_done
+        self._rollouts, self._recipe, self._share = rollouts, schedule.recipe, share
+        draws = rollouts.runner.mixture.draws(self._recipe.seed, "train")
+        self._draws = islice(draws, schedule.drawn, schedule.drawn_by(schedule.last_step))
+        self._started = schedule.steps_done
         self._batches: dict[int, Future[list[Group]]] = {}
 
     def batch(self, step: int) -> list[Group]:
@@ -43,9 +53,8 @@ class Scheduler:
             if not (tasks := list(islice(self._draws, recipe.global_batch_size))):
                 break
             self._started += 1
-            self._batches[self._started] = self._rollouts.start(
-                self._play(tasks[self._share], self._started)
-            )
+            playing = self._play(tasks[self._share], self._started)
+            self._batches[self._started] = self._rollouts.start(playing)
         return self._rollouts.wait(self._batches.pop(step))
 
     async def _play(self, tasks: list[Task], step: int) -> list[Group]:

@@ -81,15 +81,15 @@ def reward_findings(honest: Played, cheap: Played, threshold: float) -> Iterator
     everything = [episode for played in (*honest.values(), *cheap.values()) for episode in played]
     totals = {episode.reward.total for episode in everything if episode.reward}
     if failures := [
-        (name, e) for name, played in {**honest, **cheap}.items() for e in played if not e.reward
+        (name, e) for name, played in {**honest, **cheap}.items() for e in played if e.error
     ]:
         name, episode = failures[0]
         yield Finding(
             "warning" if totals else "error",
             "reward_failed",
-            f"{len(failures)} of {len(everything)} scripted episodes got no reward, such as "
-            f"'{name}' on task {episode.task.id}: {episode.error} Such episodes are left out of "
-            "training, so give a bad answer a low reward instead.",
+            f"{len(failures)} of {len(everything)} scripted episodes could not be judged, such as "
+            f"'{name}' on task {episode.task.id}: {episode.error} Let a bad answer get a low "
+            "reward and a failing score instead.",
         )
     if len(totals) == 1 and any(e.score and e.score.success for e in everything):
         message = f"Right and wrong answers all earn {totals.pop():g}, so nothing can be learned."
