@@ -41,7 +41,7 @@ CONFIG = {
     "eos_token_id": 1,
 }
 # The usual 0.02 suits wide models. This narrow one starts to attend much sooner with these.
-INITIAL_GAINS = {"embed_tokens": 2, "q_norm": 3} | dict.fromkeys(
+INITIAL_GAINS = {"embed_tokens": 2, "q_norm": 2} | dict.fromkeys(
     ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 4
 )
 
@@ -73,6 +73,8 @@ def create_model(folder: Path, conversations: Sequence[Conversation], seed: int)
     (partial / "config.json").write_text(json.dumps(CONFIG, indent=1))
     weights = jax.jit(initial_weights, static_argnums=0)(read_config(CONFIG), jax.random.key(seed))
     params = flatten_dict(weights["params"])
+    # Each head starts by repeating what it attends to, so it has only to learn where to look.
+    params["layers", "o_proj", "weight"] = params["layers", "v_proj", "weight"].swapaxes(1, 2)
     gains = {path: max(INITIAL_GAINS.get(name, 1) for name in path) for path in params}
     save_params(partial, unflatten_dict({path: params[path] * gains[path] for path in params}))
     partial.rename(folder)
