@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 _SPLITS_OUTPUTS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head"}
 _SPLITS_INPUTS = {"o_proj", "down_proj"}
 _KV_RANK, _KV_HEADS_AXIS = 5, -2
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Placement:
             return jax.lax.with_sharding_constraint(results, self.shardings(results))
 
         placed.__name__ = function.__name__
-        return jax.jit(placed, donate_argnums=donate)
+        options = _CPU_OPTIONS if self.on_cpu else None
+        return jax.jit(placed, donate_argnums=donate, compiler_options=options)
 
     @cache  # noqa: B019
     def map_lanes(

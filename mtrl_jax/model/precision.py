@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+KEPT = "kept"
 
 
 def to_storage(values: Array, dtype: str) -> Array:
@@ -23,6 +26,15 @@ def from_storage(stored: Array, dtype: str) -> Array:
     if stored.dtype == jnp.uint16:
         stored = jax.lax.bitcast_convert_type(stored, jnp.bfloat16)
     return stored.astype(dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def kept(values: Array, dtype: str) -> Array:
+    """`values` rounded to `dtype`, and stored for the backward pass, which redoes all the rest."""
+    return from_storage(checkpoint_name(to_storage(values, dtype), KEPT), "float32")
+
+
+kept.defjvp(lambda dtype, values, tangents: (kept.fun(values[0], dtype), tangents[0]))
 
 
 def product(spec: str, left: Array, right: Array, dtype: str) -> Array:

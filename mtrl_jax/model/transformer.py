@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mtrl_jax.model.config import ModelConfig
-from mtrl_jax.model.precision import linear
+from mtrl_jax.model.precision import KEPT, kept, linear
 
 Weights = dict[str, Any]
 """Flax collections: "params", and "lora" when the rank is above 0."""
@@ -47,7 +47,8 @@ class Projection(nn.Module):
 
             down = self.variable("lora", "A", uniform).value
             up = self.variable("lora", "B", jnp.zeros, (self.features, rank)).value
-            y += linear(linear(x, down, config.dtype) * config.lora_alpha / rank, up, config.dtype)
+            narrow = kept(linear(x, down, config.dtype) * config.lora_alpha / rank, config.dtype)
+            y += linear(narrow, up, config.dtype)
         return y
 
 
@@ -74,7 +75,8 @@ class Layer(nn.Module):
             return Projection(config, features, name=name)(inputs)
 
         def heads(name: str, inputs: Array, count: int) -> Array:
-            return project(name, inputs, count * config.head_size).reshape(len(x), count, -1)
+            projected = project(name, inputs, count * config.head_size).reshape(len(x), count, -1)
+            return kept(projected, config.dtype) if config.qk_norm else projected
 
         normed = Norm(config, name="input_layernorm")(x)
         queries = heads("q_proj", normed, config.heads)
@@ -85,12 +87,12 @@ class Layer(nn.Module):
         queries = _rotate(queries, *rotation) * config.head_size**-0.5
         kv = jnp.stack([_rotate(keys, *rotation), values], axis=1)
         attended, state, layer_output = self.attend(queries, kv, state, layer_input)
-        x += project("o_proj", attended.reshape(len(x), -1), config.width)
+        x = kept(x + project("o_proj", attended.reshape(len(x), -1), config.width), "float32")
 
         normed = Norm(config, name="post_attention_layernorm")(x)
-        gate = project("gate_proj", normed, config.mlp_width)
-        up = project("up_proj", normed, config.mlp_width)
-        x += project("down_proj", _gate(gate, up), config.width)
+        gate = kept(project("gate_proj", normed, config.mlp_width), config.dtype)
+        up = kept(project("up_proj", normed, config.mlp_width), config.dtype)
+        x += project("down_proj", nn.silu(gate) * up, config.width)
         return (x, state), layer_output
 
 
@@ -107,8 +109,9 @@ class Transformer(nn.Module):
         if not config.tied:
             self.param("lm_head", _NORMAL, embedding.shape)
         angles = positions[:, None, None] * jnp.array(config.rope_frequencies, jnp.float32)
+        policy = None if config.remat else jax.checkpoint_policies.save_only_these_names(KEPT)
         layers = nn.scan(
-            nn.remat(Layer, prevent_cse=False) if config.remat else Layer,
+            nn.remat(Layer, prevent_cse=False, policy=policy),
             variable_axes={"params": 0, "lora": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
@@ -140,11 +143,6 @@ def split_trainable(weights: Weights) -> tuple[Weights, Weights]:
     """(trainable, frozen): LoRA when there is any, else everything."""
     name = "lora" if "lora" in weights else "params"
     return {name: weights[name]}, {k: v for k, v in weights.items() if k != name}
-
-
-@jax.checkpoint  # cheaper to redo than to store
-def _gate(gate: Array, up: Array) -> Array:
-    return nn.silu(gate) * up
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:
