@@ -31,6 +31,7 @@ def measure(tiny_run, out, staleness):
         Path(out) / f"staleness-{staleness}",
         env=replace(refund, tools=list(map(slowed, refund.tools))),
         warm_start_from=tiny_run,
+        global_batch_size=8,
         max_steps_off_policy=staleness,
         max_steps=STEPS,
         val_every=STEPS,

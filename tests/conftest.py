@@ -45,6 +45,7 @@ def quick(tiny_run):
     """Recipe keys for a few fast steps from the shared warm start."""
     return {
         "warm_start_from": str(tiny_run),
+        "global_batch_size": 8,
         "max_steps": 2,
         "max_eval_tasks": 8,
         "mlflow_experiment": None,

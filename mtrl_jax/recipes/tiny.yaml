@@ -7,7 +7,7 @@ warm_start_demonstrations: 3072
 warm_start_batch_size: 8
 warm_start_learning_rate: 1.5e-3
 
-global_batch_size: 8
+global_batch_size: 16  # with 8, a noisy update now and then breaks the copying of ids
 group_size: 4
 learning_rate: 1.0e-4
 max_steps: 25
