@@ -4,37 +4,37 @@ The learner's counts come from the real packer. They are the same on any hardwar
 """
 
 import numpy as np
-import workload as w
+from workload import W, Workload
 
 from mtrl_jax.core.packing import all_rows, pack
 from mtrl_jax.core.prefix_tree import sort_key, tree_size
 from mtrl_jax.core.sequences import episode_sequences
 from mtrl_jax.records import Sample
 
-# Shared prompt, task, turns, reply and tool result.
-SHAPES = {
-    "W": (w.SHARED_TOKENS, w.TASK_TOKENS, w.TURNS, w.REPLY_TOKENS, w.RESULT_TOKENS),
-    "like customer_service": (3350, 50, 6, 60, 60),
+WORKLOADS = {
+    "W": W,
+    "like customer_service": Workload(3350, 50, reply_tokens=60, result_tokens=60, turns=6),
 }
 
 
-def episodes(shared, task, turns, reply, result):
+def episodes(work):
     rng = np.random.default_rng(0)
 
     def tokens(count):
         return rng.integers(49152, size=count).tolist()
 
-    procedure = tokens(shared)
-    for prompt in [procedure + tokens(task) for _ in range(w.TASKS)] * w.GROUP_SIZE:
+    procedure = tokens(work.shared_tokens)
+    prompts = [procedure + tokens(work.task_tokens) for _ in range(work.tasks)]
+    for prompt in prompts * work.group_size:
         samples = []
-        for _ in range(turns):
-            samples.append(Sample(prompt, tokens(reply), [0.0] * reply))
-            prompt = [*prompt, *samples[-1].ids, *tokens(result)]
+        for _ in range(work.turns):
+            samples.append(Sample(prompt, tokens(work.reply_tokens), [0.0] * work.reply_tokens))
+            prompt = [*prompt, *samples[-1].ids, *tokens(work.result_tokens)]
         yield samples
 
 
-for name, shape in SHAPES.items():
-    played = list(episodes(*shape))
+for name, work in WORKLOADS.items():
+    played = list(episodes(work))
     turns = [episode_sequences([turn], [1], 1)[0] for samples in played for turn in samples]
     extended = [episode_sequences(samples, np.ones(len(samples)), 1)[0] for samples in played]
     counts = {

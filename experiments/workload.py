@@ -1,18 +1,84 @@
-"""Workload W: a long shared prompt, two tasks, groups of eight, three turns, one update."""
+"""Training steps of a fixed shape. W: a long shared prompt, two tasks, groups of 8, three turns."""
 
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
 import zlib
+from dataclasses import dataclass
+from unittest.mock import patch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHARED_TOKENS, TASK_TOKENS, REPLY_TOKENS, RESULT_TOKENS = 768, 48, 32, 24
-TASKS, GROUP_SIZE, TURNS, LORA_RANK = 2, 8, 3, 32
-PROMPT_TOKENS = SHARED_TOKENS + TASK_TOKENS
-EPISODE_TOKENS = PROMPT_TOKENS + TURNS * REPLY_TOKENS + (TURNS - 1) * RESULT_TOKENS
+LAYERS, WIDTH, LORA_RANK = 30, 576, 32
+LAYER_WEIGHTS, HEAD_WEIGHTS, ADAPTER_WEIGHTS = 106.2e6, 28.3e6, 9.8e6
 WORDS = ["check", "the", "order", "then", "answer", "if", "it", "is", "late", "or", "lost"]
 
 
-def words(count, start=0):
-    """Text of `count` tokens."""
-    return " ".join(WORDS[(start + index) % len(WORDS)] for index in range(count))
+@dataclass(frozen=True)
+class Workload:
+    shared_tokens: int = 768
+    task_tokens: int = 48
+    reply_tokens: int = 32
+    result_tokens: int = 24
+    turns: int = 3
+    tasks: int = 2
+    group_size: int = 8
+
+    @property
+    def rollouts(self):
+        return self.tasks * self.group_size
+
+    @property
+    def prompt_tokens(self):
+        return self.shared_tokens + self.task_tokens
+
+    @property
+    def episode_tokens(self):
+        turn = self.reply_tokens + self.result_tokens
+        return self.prompt_tokens + self.turns * turn - self.result_tokens
+
+    @property
+    def operations(self):
+        """The least arithmetic of a step: each distinct token is sampled once and trained once."""
+        depths = [
+            *range(self.shared_tokens),
+            *[*range(self.shared_tokens, self.prompt_tokens)] * self.tasks,
+            *[*range(self.prompt_tokens, self.episode_tokens)] * self.rollouts,
+        ]
+        # A product costs 2. There are two forward passes, and frozen weights need no gradient.
+        dense = (6 * LAYER_WEIGHTS + 8 * ADAPTER_WEIGHTS) * len(depths)
+        head = 6 * HEAD_WEIGHTS * self.rollouts * self.turns * self.reply_tokens
+        return dense + head + 16 * LAYERS * WIDTH * sum(depths)
+
+    def texts(self, chat):
+        """The system prompt, tasks and tool result that give these lengths, template included."""
+        from mtrl_jax import Environment
+
+        tools = [tool.schema for tool in Environment(["?"], [look_up]).tools]
+
+        def prompt(task, *later):
+            opening = [{"role": "system", "content": words(1)}, {"role": "user", "content": task}]
+            return chat.encode_prompt([*opening, *later], tools, {2: [100]} if later else {})
+
+        one, other = prompt(words(1)), prompt(words(1, variant=1))
+        shared = next(index for index, (a, b) in enumerate(zip(one, other, strict=True)) if a != b)
+        tasks = [words(1 + self.task_tokens - (len(one) - shared), n) for n in range(self.tasks)]
+        later = {"role": "assistant", "content": ""}, {"role": "tool", "content": words(1)}
+        result = len(prompt(words(1), *later)) - len(one) - 1
+        return words(1 + self.shared_tokens - shared), tasks, words(1 + self.result_tokens - result)
+
+
+W = Workload()
+
+
+def words(count, variant=0):
+    """Text of `count` tokens. Variants differ by the second."""
+    stride = 1 + variant // len(WORDS)
+    return " ".join(WORDS[(variant + stride * index) % len(WORDS)] for index in range(count))
 
 
 def look_up() -> str:
@@ -20,25 +86,75 @@ def look_up() -> str:
     return "ok"
 
 
-def texts(chat):
-    """The system prompt, tasks and tool result that give W's lengths, template included."""
-    from mtrl_jax import Environment
-
-    tools = [tool.schema for tool in Environment(["?"], [look_up]).tools]
-
-    def prompt(system, task, *later):
-        opening = [{"role": "system", "content": system}, {"role": "user", "content": task}]
-        return chat.encode_prompt([*opening, *later], tools, {2: [100]} if later else {})
-
-    one, other = prompt(words(1), words(1)), prompt(words(1), words(1, start=1))
-    shared = next(index for index, (a, b) in enumerate(zip(one, other, strict=True)) if a != b)
-    system = words(1 + SHARED_TOKENS - shared)
-    tasks = [words(1 + TASK_TOKENS - (len(one) - shared), start) for start in range(TASKS)]
-    later = {"role": "assistant", "content": ""}, {"role": "tool", "content": words(1)}
-    result_tokens = len(prompt(words(1), words(1), *later)) - len(one) - 1
-    return system, tasks, words(1 + RESULT_TOKENS - result_tokens)
-
-
 def reward(token_ids):
     """Differs between any two rollouts, so that none is skipped."""
     return zlib.crc32(repr(token_ids).encode()) / 2**32
+
+
+def chat_format():
+    from mtrl_jax.chat.format import ChatFormat
+    from mtrl_jax.jobs.hub import find_model
+
+    return ChatFormat.load(find_model(MODEL)[0])
+
+
+def time_steps(work, steps, **keys):
+    """Medians through `train`, without the first step, which compiles, unless it is the only one.
+
+    The sampler ignores the end-of-turn token, so that every turn has its full length.
+    """
+    from mtrl_jax import Environment, read_episodes, train
+    from mtrl_jax.engines.sampler.batcher import Sampler
+
+    system, tasks, result = work.texts(chat_format())
+
+    async def agent(rollout):
+        messages = rollout.messages
+        for _ in range(work.turns):
+            messages += [await rollout.chat(messages), {"role": "tool", "content": result}]
+
+    def pay(episode):
+        return reward([sample.ids for sample in episode.samples])
+
+    recipe = {
+        "model_name_or_path": MODEL,
+        "env": Environment({"train": tasks}, [look_up], instructions=system, reward=pay),
+        "agent": agent,
+        "lora_rank": LORA_RANK,
+        "global_batch_size": work.tasks,
+        "group_size": work.group_size,
+        "sampling_max_tokens": work.reply_tokens,
+        "max_turns": work.turns,
+        "max_steps": steps,
+        "max_epochs": steps,
+        "max_steps_off_policy": 0,
+        "mlflow_experiment": None,
+    }
+    endless = patch("mtrl_jax.jobs.models.Sampler", lambda c, _, *rest: Sampler(c, (), *rest))
+    with tempfile.TemporaryDirectory() as folder, endless:
+        started = time.monotonic()
+        rows = train(recipe | keys, f"{folder}/run").metrics[1:]
+        elapsed = time.monotonic() - started
+        groups = read_episodes(f"{folder}/run/episodes/train-{steps:06}.jsonl")
+    last = [episode.samples[-1] for group in groups for episode in group]
+    assert all(row["analysis/batch_valid_ratio"] == 1 for row in rows)
+    assert len({(*sample.prompt_ids, *sample.ids) for sample in last}) == work.rollouts
+    assert statistics.median(len(s.prompt_ids) + len(s.ids) for s in last) == work.episode_tokens
+    rollout, update, step = (
+        statistics.median(row[f"timing_s/{part}"] for row in rows[1:] or rows)
+        for part in ("rollout", "policy_update", "step")
+    )
+    return {"rollout_s": rollout, "update_s": update, "load_and_compile_s": elapsed - steps * step}
+
+
+def print_result(timed):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(json.dumps(timed | {"step_s": timed["rollout_s"] + timed["update_s"], "peak_gb": peak}))
+
+
+def in_own_process(*arguments, **environment):
+    """What the running script gives `print_result` when started with these arguments."""
+    environment |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, sys.argv[0], *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | environment, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
