@@ -157,4 +157,6 @@ def in_own_process(*arguments, **environment):
     environment |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
     command = [sys.executable, sys.argv[0], *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | environment, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+    result = json.loads(done.stdout.splitlines()[-1])
+    print(*arguments, result, file=sys.stderr)
+    return result
