@@ -109,7 +109,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--side", choices=["mtrl_jax", "trl", "trl_continuous"], help="run only this"
     )
-    parser.add_argument("--dtype", help="by default, what this processor multiplies fastest")
+    parser.add_argument("--dtype", help="default: the fastest here; bfloat16 for TRL run alone")
     options = parser.parse_args()
     if options.side == "mtrl_jax":
         print_result(time_steps(W, steps=4, compute_dtype=options.dtype or "auto"))
