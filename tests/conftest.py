@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("OPENAI_API_KEY", None)
 os.environ.pop("MTRL_API_KEY", None)
-os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "JAX_PLATFORMS": "cpu"}
+os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck

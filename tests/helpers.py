@@ -52,7 +52,7 @@ class Puppet:
 
         return cls(speak, **options)
 
-    async def generate(self, prompt_ids, sampling, seed, watch, episode):
+    async def generate(self, prompt_ids, sampling, seed, watch, episode, turn):
         self.asked[:] = [sampling]
         ids, version = self.speak(self.chat.decode(prompt_ids)), self.version
         if isinstance(ids, str):

@@ -150,3 +150,26 @@ def test_broken_weights_fail_the_request_and_not_the_sampler():
         return await sampler.generate([3, 4], Sampling(3), 0)
 
     assert_exact(run(scenario))
+
+
+def test_episodes_that_outgrow_the_cache_take_turns_rather_than_evict_each_other():
+    shared, members, turns = [1] * 100, 8, 15
+    playing = set(range(members))
+
+    async def converse(sampler, member):
+        prompt = [*shared, member]
+        for turn in range(turns):
+            sample = await sampler.generate(prompt, Sampling(4), member + 8 * turn, turn=turn)
+            prompt = [*prompt, *sample.ids, *[member] * 6]
+        playing.remove(member)
+        sampler.expect(len(playing))
+        assert_exact(sample)
+
+    async def scenario(sampler):
+        sampler.expect(members)
+        await asyncio.gather(*(converse(sampler, member) for member in range(members)))
+        return sampler.decoders[0].tokens_computed
+
+    distinct = len(shared) + members * turns * 10
+    assert distinct > 2.5 * CAPACITY
+    assert run(scenario) < 1.5 * distinct

@@ -44,7 +44,13 @@ Policy = Callable[[ChatCall], Awaitable[Turn]]
 
 class TokenSource(Protocol):
     async def generate(
-        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, watch: Any, episode: int
+        self,
+        prompt_ids: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        watch: Any,
+        episode: int,
+        turn: int,
     ) -> Sample: ...
 
 
@@ -77,7 +83,7 @@ class ModelPolicy:
 
         seed = derive_seed(call.seed, call.number)
         sample = await self.sampler.generate(
-            prompt, replace(call.sampling, max_tokens=cap), seed, watch, call.seed
+            prompt, replace(call.sampling, max_tokens=cap), seed, watch, call.seed, call.number
         )
         cached = sample.cached_tokens
         self.usage.update(prefill=len(prompt) - cached, cached=cached, sample=len(sample.ids))

@@ -27,7 +27,7 @@ class Sampler:
         lanes = map(placement.lane, range(placement.lanes))
         self.decoders = [Decoder(config, stop_ids, capacity, lane) for lane in lanes]
         self._loaded: list[tuple[Weights, int] | None] = [None] * placement.lanes
-        self._open: dict[Request, tuple[int, asyncio.Future[Sample]]] = {}
+        self._open: dict[Request, tuple[tuple[int, int], asyncio.Future[Sample]]] = {}
         self._changed = asyncio.Event()
         self._worker = ThreadPoolExecutor(placement.lanes, "mtrl-sampler")
         self._serving: asyncio.Task[None] | None = None
@@ -60,8 +60,12 @@ class Sampler:
         seed: int,
         watch: Watcher | None = None,
         episode: int = 0,
+        turn: int = 0,
     ) -> Sample:
-        """The turns of one `episode` go to one device, which has their keys and values."""
+        """The turns of one `episode` go to one device, which has their keys and values.
+
+        Later turns go first, so that when the cache is short some episodes finish and others wait.
+        """
         if (
             not 0
             < len(prompt_ids)
@@ -71,7 +75,7 @@ class Sampler:
             raise ValueError("A request needs a prompt and a reply that fit in the KV cache.")
         request = Request(prompt_ids, sampling, seed, watch, episode % len(self.decoders))
         future = asyncio.get_running_loop().create_future()
-        self._open[request] = self._steps, future
+        self._open[request] = (-turn, self._steps), future
         self._changed.set()
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())

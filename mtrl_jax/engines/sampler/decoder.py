@@ -21,6 +21,8 @@ from mtrl_jax.records import Sample, Sampling
 
 DRAW_SIZES = (8, 16, 32, 128)
 MAX_REQUESTS = DRAW_SIZES[-1]
+GRACE_STEPS = 16
+"""How long a prompt waits rather than evict a context whose episode may be calling a tool."""
 
 
 class Shapes(NamedTuple):
@@ -105,19 +107,19 @@ class Decoder:
         cache.tick()
         running: list[Request] = []
         new_slots: dict[int, int] = {}
-        for request in requests[:MAX_REQUESTS]:
+        for index, request in enumerate(requests[:MAX_REQUESTS]):
             if len(new_slots) == max(self._tiles):
                 break
-            known = request.path if request.generation == self._generation else request.path[:0]
-            # The last token is always computed, for its hidden state.
-            if found := cache.match(_tip(known), request.tokens[len(known) : -1]):
-                known = np.append(known, np.array(found, np.int32))
+            known = self._cached_path(request)
             cache.touch(known)
-            tokens = request.tokens[len(known) :][: max(self._tiles) - len(new_slots)]
-            if cache.free < len(tokens) and cache.evict(len(tokens)):
-                self._generation += 1
+            tokens = request.tokens[len(known) :]
             if cache.free < len(tokens):
-                break
+                # All or nothing: part of a prompt would be evicted again by the requests ahead.
+                if cache.unused_for(GRACE_STEPS if index and len(tokens) > 1 else 1) < len(tokens):
+                    break
+                cache.evict(len(tokens), list(map(self._cached_path, requests[index + 1 :])))
+                self._generation += 1
+            tokens = tokens[: max(self._tiles) - len(new_slots)]
             slots = cache.insert(_tip(known), tokens)
             if not request.logprobs:
                 request.prefilled += sum(slot not in new_slots for slot in slots)
@@ -128,6 +130,12 @@ class Decoder:
         for request in running:
             request.generation = self._generation
         return running, new_slots
+
+    def _cached_path(self, request: Request) -> np.ndarray:
+        known = request.path if request.generation == self._generation else request.path[:0]
+        # The last token is always computed, for its hidden state.
+        found = self._cache.match(_tip(known), request.tokens[len(known) : -1])
+        return np.append(known, np.array(found, np.int32)) if found else known
 
     def _lay_out(
         self, running: Sequence[Request], new_slots: dict[int, int]

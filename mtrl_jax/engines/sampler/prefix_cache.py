@@ -18,6 +18,10 @@ class PrefixCache:
     def free(self) -> int:
         return len(self._free)
 
+    def unused_for(self, steps: int) -> int:
+        """How many slots are free, or were not touched in this many steps up to the present one."""
+        return int((self._last_used <= max(self._clock - steps, 0)).sum())
+
     def match(self, parent: int, tokens: Sequence[int]) -> list[int]:
         """The slots of as many leading `tokens` as are stored below `parent`."""
         slots = []
@@ -46,15 +50,19 @@ class PrefixCache:
         """Keep a whole path for this step. A token is thus never older than what follows it."""
         self._last_used[path] = self._clock
 
-    def evict(self, wanted: int) -> bool:
-        """Free the least recently used slots, `wanted` or more if possible. Were any freed?"""
+    def evict(self, wanted: int, waiting: Sequence[np.ndarray]) -> None:
+        """Free untouched slots until `wanted` are free.
+
+        The least recently used go first, then the paths of `waiting` requests, from the last.
+        """
         stored = np.fromiter(self._children.values(), np.int64)
-        ages = np.sort(self._last_used[stored])
-        ages = ages[ages < self._clock]
-        if not len(ages):
-            return False
-        # A quarter at a time, since this walks the whole trie.
-        expired = self._last_used <= ages[min(max(wanted, len(stored) // 4), len(ages)) - 1]
+        worth = self._last_used.astype(np.float64)
+        for rank, path in enumerate(reversed(waiting), 1):
+            worth[path] = np.maximum(worth[path], self._clock - 1 + rank / (len(waiting) + 1))
+        ranked = np.sort(worth[stored])
+        # Up to a quarter at a time, since this walks the whole trie.
+        idle = min(int((ranked <= self._clock - 1).sum()), len(stored) // 4)
+        expired = worth <= ranked[max(wanted - self.free, idle) - 1]
+        self._last_used[expired] = 0
         self._free += stored[expired[stored]].tolist()
         self._children = {key: slot for key, slot in self._children.items() if not expired[slot]}
-        return True
