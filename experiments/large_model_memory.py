@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+from random_model import CONFIGS
 
 from mtrl_jax.core.losses import Objective
 from mtrl_jax.core.packing import pack
@@ -21,20 +22,12 @@ from mtrl_jax.model.transformer import initial_weights, split_trainable
 from mtrl_jax.records import Sample
 
 ROW, TRUNK = 4096, 8192
-QWEN3_8B = {
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 40960,
-}
 
 
 def gigabytes_per_device(lora_rank):
-    config = replace(read_config(QWEN3_8B), dtype="bfloat16", remat=True, lora_rank=lora_rank)
+    config = replace(
+        read_config(CONFIGS["qwen3-8b"]), dtype="bfloat16", remat=True, lora_rank=lora_rank
+    )
     placement = Placement.local(sharded=True)
 
     def placed(shapes):

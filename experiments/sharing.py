@@ -4,17 +4,14 @@ The learner's counts come from the real packer. They are the same on any hardwar
 """
 
 import numpy as np
-from workload import W, Workload
+from workload import LIKE_CUSTOMER_SERVICE, W
 
 from mtrl_jax.core.packing import all_rows, pack
 from mtrl_jax.core.prefix_tree import sort_key, tree_size
 from mtrl_jax.core.sequences import episode_sequences
 from mtrl_jax.records import Sample
 
-WORKLOADS = {
-    "W": W,
-    "like customer_service": Workload(3350, 50, reply_tokens=60, result_tokens=60, turns=6),
-}
+WORKLOADS = {"W": W, "like customer_service": LIKE_CUSTOMER_SERVICE}
 
 
 def episodes(work):

@@ -8,6 +8,7 @@ that every turn has W's length. No side's time includes loading, compiling or sa
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -21,13 +22,14 @@ from workload import W, in_own_process, print_result, time_steps
 TRL_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
-def matmul_rate(dtype, size=2048):
+def matmul_rate(dtype):
     """The most operations a second that a large product reaches."""
     import jax
 
     from mtrl_jax.model.precision import product
 
-    square = jax.numpy.ones((size, size), dtype)
+    size = 2048 if jax.default_backend() == "cpu" else 16384
+    square = jax.random.normal(jax.random.key(0), (size, size), dtype)
     multiply = jax.jit(lambda x: product("ij,jk->ik", x, x, dtype))
     seconds = min(timeit.repeat(lambda: multiply(square).block_until_ready(), number=1, repeat=20))
     return 2 * size**3 / seconds
@@ -42,7 +44,8 @@ def time_trl(folder, dtype, continuous_batching):
 
     chat = w.chat_format()
     system, tasks, result = W.texts(chat)
-    seconds, lengths = {}, []
+    on_gpu, lengths, starts, generated_at = torch.cuda.is_available(), [], [], []
+    micro_batch = W.rollouts if on_gpu else 2
 
     def look_up() -> str:
         """Look the order up."""
@@ -56,11 +59,16 @@ def time_trl(folder, dtype, continuous_batching):
         call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
 
+    def now():
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.monotonic()
+
     class Timed(GRPOTrainer):
         def _generate(self, prompts):
-            started = time.monotonic()
+            starts.append(now())
             generated = super()._generate(prompts)
-            seconds["rollout_s"] = time.monotonic() - started
+            generated_at.append(now())
             return generated
 
     model = AutoModelForCausalLM.from_pretrained(w.MODEL, dtype=getattr(torch, dtype))
@@ -71,17 +79,17 @@ def time_trl(folder, dtype, continuous_batching):
     ]
     settings = GRPOConfig(
         folder,
-        use_cpu=True,
+        use_cpu=not on_gpu,
         bf16=dtype == "bfloat16",
         gradient_checkpointing=False,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=W.rollouts // 2,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=W.rollouts // micro_batch,
         num_generations=W.group_size,
         max_completion_length=W.episode_tokens,
         generation_kwargs={"max_new_tokens": W.reply_tokens, "min_new_tokens": W.reply_tokens},
         max_tool_calling_iterations=W.turns - 1,
         use_transformers_continuous_batching=continuous_batching,
-        max_steps=1,
+        max_steps=4 if on_gpu else 1,
         save_strategy="no",
         report_to="none",
     )
@@ -94,12 +102,21 @@ def time_trl(folder, dtype, continuous_batching):
         tools=[look_up],
     )
     with patch("trl.trainer.grpo_trainer.parse_response", always_a_call):
-        total = trainer.train().metrics["train_runtime"]
+        trainer.train()
+    ends = [*starts[1:], now()]
     # TRL leaves out the end-of-turn token of a turn that was cut off: one token less each.
     full = W.episode_tokens - W.prompt_tokens - (W.turns - 1)
     # Its continuous batching ignores min_new_tokens, so it does less work than W asks.
     assert (max if continuous_batching else statistics.median)(lengths) == full, lengths
-    return seconds | {"update_s": total - seconds["rollout_s"]}
+
+    def median_between(earlier, later):
+        spans = [end - start for start, end in zip(earlier, later, strict=True)]
+        return statistics.median(spans[1:] or spans)
+
+    return {
+        "rollout_s": median_between(starts, generated_at),
+        "update_s": median_between(generated_at, ends),
+    } | ({"device_peak_gb": torch.cuda.max_memory_allocated() / 1e9} if on_gpu else {})
 
 
 if __name__ == "__main__":
@@ -117,6 +134,8 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             print_result(time_trl(folder, options.dtype or "bfloat16", options.side != "trl"))
     else:
+        # This process must leave a GPU's memory to the two sides.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         from mtrl_jax.jobs.runtime import fastest_dtype
 
         dtype = options.dtype or fastest_dtype()

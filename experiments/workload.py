@@ -12,7 +12,7 @@ import zlib
 from dataclasses import dataclass
 from unittest.mock import patch
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = os.environ.get("WORKLOAD_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LAYERS, WIDTH, LORA_RANK = 30, 576, 32
 LAYER_WEIGHTS, HEAD_WEIGHTS, ADAPTER_WEIGHTS = 106.2e6, 28.3e6, 9.8e6
 WORDS = ["check", "the", "order", "then", "answer", "if", "it", "is", "late", "or", "lost"]
@@ -73,6 +73,7 @@ class Workload:
 
 
 W = Workload()
+LIKE_CUSTOMER_SERVICE = Workload(3350, 50, reply_tokens=60, result_tokens=60, turns=6)
 
 
 def words(count, variant=0):
@@ -103,6 +104,8 @@ def time_steps(work, steps, **keys):
 
     The sampler ignores the end-of-turn token, so that every turn has its full length.
     """
+    import jax
+
     from mtrl_jax import Environment, read_episodes, train
     from mtrl_jax.engines.sampler.batcher import Sampler
 
@@ -144,7 +147,14 @@ def time_steps(work, steps, **keys):
         statistics.median(row[f"timing_s/{part}"] for row in rows[1:] or rows)
         for part in ("rollout", "policy_update", "step")
     )
-    return {"rollout_s": rollout, "update_s": update, "load_and_compile_s": elapsed - steps * step}
+    memory = jax.local_devices()[0].memory_stats()
+    return {
+        "rollout_s": rollout,
+        "update_s": update,
+        "load_and_compile_s": elapsed - steps * step,
+        "prefill_tokens": rows[-1]["usage/prefill_tokens"],
+        "logprob_gap": rows[-1]["training/logprob_gap"],
+    } | ({"device_peak_gb": memory["peak_bytes_in_use"] / 1e9} if memory else {})
 
 
 def print_result(timed):

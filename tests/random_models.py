@@ -56,6 +56,7 @@ def random_weights(config, salt=""):
     )
 
 
+@jax.default_matmul_precision("highest")
 def plain_logits(config, weights, tokens):
     """One causal sequence through textbook attention: what the fast paths must equal."""
     jnp = jax.numpy
