@@ -4,6 +4,8 @@ python on_devices.py OUT [COORDINATOR PROCESS_ID]
 """
 
 import asyncio
+import faulthandler
+import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -47,6 +49,9 @@ def few_shapes(set_attribute):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(240, exit=True)
+    # An ordinary exit would wait for the other process, which is waiting for this one.
+    sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))
     out = Path(sys.argv[1])
     few_shapes(setattr)
     if sys.argv[2:]:

@@ -29,8 +29,8 @@ def test_several_devices_and_hosts_agree_with_one(tmp_path, monkeypatch, process
         ]
         few_shapes(monkeypatch.setattr)
         learner, gradient, logprobs = exercise(Placement.local())
-        for process in started:
-            assert process.wait(300) == 0, process.log.read_text()
+        codes = [process.wait() for process in started]
+        assert not any(codes), "\n".join(process.log.read_text() for process in started)
     for step in (0, 1):  # copied, then sharded
         theirs = np.load(tmp_path / f"{step}.npz")
         assert np.abs(theirs["gradient"] - gradient).max() < 1e-5

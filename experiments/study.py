@@ -1,0 +1,204 @@
+"""What the scripts of the tables share: stored results, intervals, and the page that shows them."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from scipy import stats
+
+from mtrl_jax import evaluate, report, train
+
+FORMAT_VERSION = 1
+HERE = Path(__file__).parent
+QUIET = {"progress": False, "mlflow_experiment": None}
+# Enough to run every line of a script. The figures mean nothing.
+QUICK = {
+    "model_name_or_path": "scratch",
+    "lora_rank": 0,
+    "warm_start_demonstrations": 8,
+    "warm_start_epochs": 1,
+    "global_batch_size": 2,
+    "group_size": 2,
+    "max_steps": 1,
+    "max_eval_tasks": 2,
+    "sampling_max_tokens": 8,
+}
+
+
+class Study:
+    """One table. Its results are in results/NAME, and its runs' folders in runs/NAME."""
+
+    def __init__(self, script, method, *arguments):
+        """`method` is the script's docstring: a title, then text. `arguments` are its own."""
+        parser = argparse.ArgumentParser(description=method.splitlines()[0])
+        for name, text in arguments:
+            parser.add_argument(name, help=text)
+        parser.add_argument("--quick", action="store_true", help="toy sizes, to try the script")
+        parser.add_argument("--seeds", type=int, nargs="+", help="default: 0 1 2")
+        parser.add_argument("--out", type=Path, help="measure afresh, and keep everything here")
+        self.options = options = parser.parse_args()
+        self.name, self.method, self.quick = Path(script).stem, method, options.quick
+        self.seeds = options.seeds or ([0] if self.quick else [0, 1, 2])
+        out = options.out or (Path("runs/quick") if self.quick else None)
+        self.results = (out or HERE) / "results" / self.name
+        self.runs = (out or Path()) / "runs" / self.name
+        self.results.mkdir(parents=True, exist_ok=True)
+        self._used = []
+
+    def result(self, label, settings, measure):
+        """What `measure(folder)` returns, unless it is stored already for these settings."""
+        path = self.results / f"{label}.json"
+        settings = json.loads(json.dumps(settings, default=lambda code: code.__name__))
+        if not path.exists():
+            print(f"Measuring {label}.", file=sys.stderr, flush=True)
+            started, origin = time.monotonic(), {"commit": _commit(), "hardware": _hardware()}
+            measured = measure(self.runs / label)
+            origin["seconds"] = time.monotonic() - started
+            stored = {"format_version": FORMAT_VERSION, "settings": settings} | origin | measured
+            rounded = json.loads(json.dumps(stored), parse_float=lambda x: float(f"{float(x):.5g}"))
+            path.with_suffix(".partial").write_text(json.dumps(rounded) + "\n")
+            path.with_suffix(".partial").replace(path)
+        result = json.loads(path.read_text())
+        if result["settings"] != settings:
+            sys.exit(f"{path} was measured with other settings. Delete it, or use another --out.")
+        self._used.append(result)
+        return result
+
+    def train(self, folder, recipe, **keys):
+        """Starts, continues or just reads a run."""
+        keys = QUIET | {"save_every": 10} | keys | (QUICK if self.quick else {})
+        return train(recipe, folder, resume=(folder / "recipe.yaml").exists(), **keys)
+
+    def evaluate(self, env, **keys):
+        limits = ("max_eval_tasks", "sampling_max_tokens") if self.quick else ()
+        return evaluate(env, **QUIET | keys | {key: QUICK[key] for key in limits})
+
+    def warm_start(self, recipe, env, seed):
+        folder = self.runs / f"warm-{recipe}-{env}-{seed}"
+        return str(self.train(folder, recipe, env=env, seed=seed, max_steps=0).out)
+
+    def run(self, label, recipe, env, seed, test=True, **keys):
+        """RL on a built-in task from its seed's shared warm start, then one score on test tasks."""
+
+        def measure(folder):
+            lender = self.warm_start(recipe, env, seed)
+            run = self.train(folder, recipe, env=env, seed=seed, warm_start_from=lender, **keys)
+            return history(run) | (self.test_success(env, folder) if test else {})
+
+        settings = {"recipe": recipe, "env": env, "seed": seed} | keys
+        return self.result(f"{label}-seed{seed}", settings, measure)
+
+    def test_success(self, env, run):
+        scored = self.evaluate(env, run=run)
+        return {"test": scored["success_rate"], "test_at_start": scored["baseline"]["success_rate"]}
+
+    def publish(self, *tables, figure=None):
+        """Write the page. A table is a list of rows, each a mapping from heading to cell."""
+        title, _, text = self.method.strip().partition("\n")
+        parts = [f"# {title.rstrip('.')}", text.strip(), *map(_markdown, tables)]
+        print(*parts[2:], sep="\n\n")
+        if figure:
+            figure.savefig(self.results / "figure.png", dpi=90, metadata={"Software": None})
+            parts.append(f"![{title.rstrip('.')}](figure.png)")
+        hardware = "; ".join(sorted({result["hardware"] for result in self._used}))
+        minutes = sum({json.dumps(r): r["seconds"] for r in self._used}.values()) / 60
+        parts.append(
+            f"Written by `experiments/{self.name}.py` from the JSON files beside this page. "
+            f"The runs took {minutes:.0f} minutes in all, on {hardware}."
+        )
+        (self.results / "README.md").write_text("\n\n".join(parts) + "\n")
+
+
+def history(run):
+    """A run's validation curve, and the alarms that stood at any step."""
+    (summary,) = report(run.out)["runs"]
+    # The clock leaves out validation, which is not part of training.
+    clock = np.cumsum(
+        [row.get("timing_s/step", 0) - row.get("timing_s/eval", 0) for row in run.metrics]
+    )
+    validated = [row for row in run.metrics if "val/success_rate" in row]
+    return {
+        "steps": [row["step"] for row in validated],
+        "clock_s": [float(clock[row["step"]]) for row in validated],
+        "val_success": [row["val/success_rate"] for row in validated],
+        "val_reward": [row["val/reward/mean"] for row in validated],
+        "staleness": max(row.get("training/staleness_max", 0) for row in run.metrics),
+        "alarms": [f["code"] for f in summary["findings"] + summary["passed_findings"]],
+    }
+
+
+def curve_mean(result):
+    """Validation success averaged over training: higher for a run that learns sooner."""
+    return float(np.mean(result["val_success"][1:]))
+
+
+def interval(values, scale=100, digits=1):
+    """The mean, and the half-width of Student's 95% interval."""
+    values = scale * np.array(list(values), float)
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
+    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{values.mean():.{digits}f} ± {half:.{digits}f}"
+
+
+def success_columns(results):
+    return {
+        "Test success at the start, %": interval(r["test_at_start"] for r in results),
+        "After RL, %": interval(r["test"] for r in results),
+        "Validation mean, %": interval(map(curve_mean, results)),
+    }
+
+
+def alarm_counts(results):
+    codes = sorted({code for result in results for code in result["alarms"]})
+    counts = (f"`{code}` in {sum(code in r['alarms'] for r in results)}" for code in codes)
+    return ", ".join(counts) or "none"
+
+
+def panels(rows, columns):
+    figure = Figure((0.6 + 4 * columns, 0.3 + 3 * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, sharey=True, squeeze=False)
+
+
+def plot(axes, title, groups, x="steps", y="val_success"):
+    """For each group of seeds, the mean curve and the range."""
+    for label, results in groups.items():
+        at, curves = np.mean([r[x] for r in results], 0), np.array([r[y] for r in results])
+        (line,) = axes.plot(at, curves.mean(0), label=label)
+        axes.fill_between(at, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.1, lw=0)
+    axes.set(title=title, xlabel={"steps": "RL step", "clock_s": "Seconds of training"}[x])
+    axes.set_ylabel(f"Validation {y.removeprefix('val_')}")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(fontsize="small", frameon=False)
+
+
+def _markdown(rows):
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    lines = [headings, ["---"] * len(headings), *([r.get(h, "") for h in headings] for r in rows)]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+def _commit():
+    """A copy without git's files can name its commit in COMMIT."""
+    described = subprocess.getoutput(f"git -C '{HERE}' describe --always --dirty")
+    return described if re.fullmatch(r"\S+", described) else os.environ.get("COMMIT", "unknown")
+
+
+def _hardware():
+    if jax.default_backend() != "cpu":
+        return f"{jax.device_count()} {jax.devices()[0].device_kind}"
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    precision = "with" if "avx512_bf16" in info else "without"
+    return f"{os.cpu_count()} cores of {name[1].strip() if name else 'a CPU'} {precision} bfloat16"
