@@ -15,21 +15,24 @@ from mtrl_jax import load_environment, train
 STEPS = 30
 
 
-def slowed(tool):
-    def run(arguments):
-        time.sleep(random.lognormvariate(math.log(0.3), 1))
-        return tool.run(arguments)
+def with_slow_tools(name, median_s):
+    def slowed(tool):
+        def run(arguments):
+            time.sleep(random.lognormvariate(math.log(median_s), 1))
+            return tool.run(arguments)
 
-    return replace(tool, run=run)
+        return replace(tool, run=run)
+
+    env = load_environment(name)
+    return replace(env, tools=list(map(slowed, env.tools)))
 
 
 def measure(tiny_run, out, staleness):
     random.seed(0)
-    refund = load_environment("refund")
     rows = train(
         "tiny",
         Path(out) / f"staleness-{staleness}",
-        env=replace(refund, tools=list(map(slowed, refund.tools))),
+        env=with_slow_tools("refund", median_s=0.3),
         warm_start_from=tiny_run,
         global_batch_size=8,
         max_steps_off_policy=staleness,

@@ -32,6 +32,23 @@ QUICK = {
     "max_eval_tasks": 2,
     "sampling_max_tokens": 8,
 }
+# Chosen on validation tasks, with seed 100.
+HARD = {
+    "recipe": "tiny",
+    "env": "moderation",
+    "warm_start_epochs": 2,
+    "learning_rate": 3e-4,
+    "max_steps": 20,
+    "val_every": 4,
+}
+# Greedy success on the built-in tasks jumps from its start to 100%, and separates nothing.
+SAMPLED = {"eval_group_size": 2}
+KEY = (
+    "Success is the independent score of episodes sampled at temperature 1, two for each of 128 "
+    "held-out tasks. The validation mean averages over training, so it is higher for a run that "
+    "learns sooner. ± is Student's 95% interval over the seeds, and a band in the figure is "
+    "their range."
+)
 
 
 class Study:
@@ -52,7 +69,7 @@ class Study:
         self.results = (out or HERE) / "results" / self.name
         self.runs = (out or Path()) / "runs" / self.name
         self.results.mkdir(parents=True, exist_ok=True)
-        self._used = []
+        self._used = {}
 
     def result(self, label, settings, measure):
         """What `measure(folder)` returns, unless it is stored already for these settings."""
@@ -70,7 +87,7 @@ class Study:
         result = json.loads(path.read_text())
         if result["settings"] != settings:
             sys.exit(f"{path} was measured with other settings. Delete it, or use another --out.")
-        self._used.append(result)
+        self._used[label] = result
         return result
 
     def train(self, folder, recipe, **keys):
@@ -82,23 +99,29 @@ class Study:
         limits = ("max_eval_tasks", "sampling_max_tokens") if self.quick else ()
         return evaluate(env, **QUIET | keys | {key: QUICK[key] for key in limits})
 
-    def warm_start(self, recipe, env, seed):
-        folder = self.runs / f"warm-{recipe}-{env}-{seed}"
-        return str(self.train(folder, recipe, env=env, seed=seed, max_steps=0).out)
+    def warm_start(self, recipe, env, seed, keys):
+        """All studies share it."""
+        folder = self.runs.parent / "warm_starts" / f"{recipe}-{env}-{seed}"
+        own = {key: value for key, value in keys.items() if key.startswith("warm_start_")}
+        return str(self.train(folder, recipe, env=env, seed=seed, max_steps=0, **own).out)
 
     def run(self, label, recipe, env, seed, test=True, **keys):
-        """RL on a built-in task from its seed's shared warm start, then one score on test tasks."""
+        """RL on a built-in task from its seed's shared warm start, then one score on test tasks.
+
+        `played` makes a variant of `env` for RL.
+        """
 
         def measure(folder):
-            lender = self.warm_start(recipe, env, seed)
-            run = self.train(folder, recipe, env=env, seed=seed, warm_start_from=lender, **keys)
+            own = keys | {"warm_start_from": self.warm_start(recipe, env, seed, keys)}
+            run = self.train(folder, recipe, env=own.pop("played", env), seed=seed, **own)
             return history(run) | (self.test_success(env, folder) if test else {})
 
+        keys |= SAMPLED
         settings = {"recipe": recipe, "env": env, "seed": seed} | keys
         return self.result(f"{label}-seed{seed}", settings, measure)
 
     def test_success(self, env, run):
-        scored = self.evaluate(env, run=run)
+        scored = self.evaluate(env, run=run, **SAMPLED)
         return {"test": scored["success_rate"], "test_at_start": scored["baseline"]["success_rate"]}
 
     def publish(self, *tables, figure=None):
@@ -106,11 +129,13 @@ class Study:
         title, _, text = self.method.strip().partition("\n")
         parts = [f"# {title.rstrip('.')}", text.strip(), *map(_markdown, tables)]
         print(*parts[2:], sep="\n\n")
+        if any("test" in result for result in self._used.values()):
+            parts.append(KEY)
         if figure:
             figure.savefig(self.results / "figure.png", dpi=90, metadata={"Software": None})
             parts.append(f"![{title.rstrip('.')}](figure.png)")
-        hardware = "; ".join(sorted({result["hardware"] for result in self._used}))
-        minutes = sum({json.dumps(r): r["seconds"] for r in self._used}.values()) / 60
+        hardware = "; ".join(sorted({result["hardware"] for result in self._used.values()}))
+        minutes = sum(result["seconds"] for result in self._used.values()) / 60
         parts.append(
             f"Written by `experiments/{self.name}.py` from the JSON files beside this page. "
             f"The runs took {minutes:.0f} minutes in all, on {hardware}."
@@ -121,10 +146,7 @@ class Study:
 def history(run):
     """A run's validation curve, and the alarms that stood at any step."""
     (summary,) = report(run.out)["runs"]
-    # The clock leaves out validation, which is not part of training.
-    clock = np.cumsum(
-        [row.get("timing_s/step", 0) - row.get("timing_s/eval", 0) for row in run.metrics]
-    )
+    clock = np.cumsum([row.get("timing_s/step", 0) for row in run.metrics])
     validated = [row for row in run.metrics if "val/success_rate" in row]
     return {
         "steps": [row["step"] for row in validated],
@@ -158,9 +180,9 @@ def success_columns(results):
     }
 
 
-def alarm_counts(results):
-    codes = sorted({code for result in results for code in result["alarms"]})
-    counts = (f"`{code}` in {sum(code in r['alarms'] for r in results)}" for code in codes)
+def alarm_counts(results, key="alarms"):
+    codes = sorted({code for result in results for code in result[key]})
+    counts = (f"`{code}` in {sum(code in r[key] for r in results)}" for code in codes)
     return ", ".join(counts) or "none"
 
 

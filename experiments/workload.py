@@ -142,7 +142,8 @@ def time_steps(work, steps, **keys):
     last = [episode.samples[-1] for group in groups for episode in group]
     assert all(row["analysis/batch_valid_ratio"] == 1 for row in rows)
     assert len({(*sample.prompt_ids, *sample.ids) for sample in last}) == work.rollouts
-    assert statistics.median(len(s.prompt_ids) + len(s.ids) for s in last) == work.episode_tokens
+    # A turn that happens to close with the end-of-turn token needs none added.
+    assert all(0 <= work.episode_tokens - len(s.prompt_ids) - len(s.ids) < work.turns for s in last)
     rollout, update, step = (
         statistics.median(row[f"timing_s/{part}"] for row in rows[1:] or rows)
         for part in ("rollout", "policy_update", "step")
