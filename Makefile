@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow lint
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+# The notebooks, and each study at toy sizes. Needs the `notebooks` extra.
+test-slow: install
+	$(BIN)/pytest -q -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,65 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def run_study(name, *arguments):
+    command = [sys.executable, ROOT / f"experiments/{name}.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1500)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def check_quick_mode(name, *arguments):
+    """It measures and publishes; a second time it measures nothing, and publishes the same."""
+    results = Path("runs/quick/results") / name
+    first = run_study(name, "--quick", *arguments)
+    page = (results / "README.md").read_text()
+    assert "Measuring" in first.stderr and first.stdout.strip() in page
+    for path in results.glob("*.json"):
+        assert {"settings", "commit", "hardware", "seconds"} <= json.loads(path.read_text()).keys()
+    assert "Measuring" not in run_study(name, "--quick", *arguments).stderr
+    assert (results / "README.md").read_text() == page
+    return page
+
+
+@pytest.mark.parametrize("name", ["estimators", "grpo_rloo", "staleness", "rewards"])
+def test_quick_studies(name):
+    assert "figure.png" in check_quick_mode(name)
+
+
+def test_quick_training_on_sop_bench(sop_bench):
+    page = check_quick_mode("sop_bench", sop_bench, "--domain", "referral_abuse_detection_v1")
+    assert "pass@4" in page
+
+
+def test_quick_table_gives_a_broken_domain_its_row(sop_bench, tiny_run):
+    shutil.copytree(sop_bench / "traffic_spoofing_detection", "data/traffic_spoofing_detection")
+    Path("data/broken").mkdir()
+    Path("data/broken/sop.txt").write_text("Decide.")
+    model = tiny_run / "base"
+    page = run_study("sop_table", "data", "--quick", "--model", model).stdout
+    broken, traffic = page.splitlines()[2:]
+    assert "toolspecs.json" in broken and os.getcwd() not in broken
+    assert "| 46.0 |" in traffic and "| base | 2 |" in traffic
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run_and_are_stored_with_their_plots(path):
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+
+    def count_plots(notebook):
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+        return sum("image/png" in output.get("data", ()) for output in outputs)
+
+    notebook = nbformat.read(path, 4)
+    stored = count_plots(notebook)
+    assert count_plots(nbclient.execute(notebook, timeout=900)) == stored > 0
