@@ -35,13 +35,13 @@ TASKS = {task.prompt: task for task in env.all_tasks}
 app = BedrockAgentCoreApp()
 
 
-@tool(inputSchema={"json": TOOLS["get_order"].parameters})
+@tool
 def get_order(order_id: str) -> dict:
     """An order's status, and who received it."""
     return TOOLS["get_order"].run({"order_id": order_id})
 
 
-@tool(inputSchema={"json": TOOLS["get_customer"].parameters})
+@tool
 def get_customer(customer_id: str) -> dict:
     """A customer's standing."""
     return TOOLS["get_customer"].run({"customer_id": customer_id})
@@ -52,8 +52,10 @@ def get_customer(customer_id: str) -> dict:
 async def invoke(payload: dict) -> dict:
     task = TASKS[payload["prompt"]]
     client = {"api_key": "unused", "base_url": payload["metadata"]["endpoint"] + "/v1"}
+    # Strands would reword the schemas, and `tiny` follows only the prompt of its warm start.
+    schemas = {"tools": [each.schema for each in env.tools]}
     agent = Agent(
-        model=wrap_model(OpenAIModel(client_args=client, model_id="default")),
+        model=wrap_model(OpenAIModel(client_args=client, model_id="default", params=schemas)),
         tools=[get_order, get_customer],
         system_prompt=env.opening(task)[0]["content"],
         callback_handler=None,

@@ -3,11 +3,16 @@
 `python experiments/sop_bench.py DATA`, where DATA is `src/amazon_sop_bench/benchmarks/data` in a
 checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench). Prompts hold the full procedure, and
 tools are replayed from the table of tasks through the maps in `experiments/replay`.
+
+TSR and ECR are greedy, and pass@k is sampled at temperature 1, all on the test split. The constant
+is the training split's commonest answer. The predictor without tools is that of `mtrl check`, which
+leaves one out of all tasks. Brackets hold a 95% bootstrap interval over tasks. The test splits are
+small, and the intervals leave out how much one seed differs from another.
 """
 
 from pathlib import Path
 
-from study import HERE, QUIET, Study, history, interval, panels, plot
+from study import HERE, QUIET, Study, history, panels, percent, plot
 
 from mtrl_jax import check, load_environment
 
@@ -36,16 +41,9 @@ DOMAINS = {
 }
 SUPERVISED = {"warm_start_demonstrations": 1000, "warm_start_epochs": 4, "max_steps": 0}
 K = 4
-COLUMNS = {
-    "base": "Base model",
-    "warm": "Warm start",
-    "rl": "Warm start and RL",
-    "supervised": "Supervised on all rows",
-}
 
 
-def measure_domain(study, domain):
-    """The figures that need no model, and the scores of each column, by seed."""
+def measure_domain(study, domain, seed):
     env = Path(study.options.data) / domain
     tools = {"replay_file": str(HERE / "replay" / f"{domain}.json")}
 
@@ -61,7 +59,7 @@ def measure_domain(study, domain):
             found["comparison"] = greedy["comparison"]
         return found
 
-    def trained(name, seed, keys):
+    def trained(name, keys):
         keys = ROLLOUTS | DOMAINS[domain] | keys | {"seed": seed}
 
         def measure(folder):
@@ -86,49 +84,58 @@ def measure_domain(study, domain):
         return scores(model=MODEL)
 
     return {
-        "rl": [trained("rl", seed, RL) for seed in study.seeds],
-        "supervised": [trained("supervised", seed, SUPERVISED) for seed in study.seeds],
-        "base": [study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base)],
+        "rl": trained("rl", RL),
+        "supervised": trained("supervised", SUPERVISED),
+        "base": study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base),
         "plain": study.result(f"{domain}-baselines", ROLLOUTS, without_model),
     }
 
 
 def summarise(greedy, sampled):
-    passes = {f"pass@{k}": sampled["pass_at"][str(k)] for k in (1, K)}
-    return {"TSR": greedy["tsr"], "ECR": greedy["ecr"]} | passes
+    passes = {f"pass@{k}": [sampled["pass_at"][str(k)]] for k in (1, K)}
+    return {"TSR": [greedy["tsr"], *greedy["success_interval"]], "ECR": [greedy["ecr"]]} | passes
 
 
-def table(domain, results):
-    by_column = {name: [r["trained"] for r in results.get(name, ())] for name in COLUMNS}
-    by_column["warm"] = [result["start"] for result in results["rl"]]
-    rows = [
-        {f"{domain}, %": measure, "Constant answer": "", "No tools": ""}
-        | {title: interval(s[measure] for s in by_column[name]) for name, title in COLUMNS.items()}
-        for measure in by_column["base"][0]
+def table(title, results):
+    plain = {
+        "Constant answer": {"TSR": [results["plain"]["constant_success"]]},
+        "No tools": {"TSR": [results["plain"]["no_tools_success"]]},
+    }
+    columns = plain | {
+        "Base model": results["base"]["trained"],
+        "Warm start": results["rl"]["start"],
+        "Warm start and RL": results["rl"]["trained"],
+        "Supervised on all rows": results["supervised"]["trained"],
+    }
+    return [
+        {f"{title}, %": measure}
+        | {name: percent(*own[measure]) if measure in own else "" for name, own in columns.items()}
+        for measure in columns["Base model"]
     ]
-    rows[0]["Constant answer"] = interval([results["plain"]["constant_success"]])
-    rows[0]["No tools"] = interval([results["plain"]["no_tools_success"]])
-    return rows
 
 
-def gain(domain, results):
-    changes = [result["comparison"] for result in results["rl"]]
-    each = ("{:+.0%} ({:+.0%} to {:+.0%})".format(c["difference"], *c["interval"]) for c in changes)
+def gain(title, results):
+    change, rl = results["rl"]["comparison"], results["rl"]
     return {
-        "Domain": domain,
+        "Domain": title,
         "Train / val / test tasks": " / ".join(map(str, results["plain"]["splits"].values())),
-        "Warm start's rows": DOMAINS[domain]["warm_start_demonstrations"],
-        "TSR that RL adds, points": interval(change["difference"] for change in changes),
-        "By seed, with the interval over tasks": "; ".join(each).replace("%", ""),
+        "Warm start's rows": rl["settings"]["warm_start_demonstrations"],
+        "TSR that RL adds, points": percent(change["difference"], *change["interval"]),
+        "Minutes of RL": round(rl["clock_s"][-1] / 60),
+        "Alarms": ", ".join(f"`{code}`" for code in rl["alarms"]) or "none",
     }
 
 
 if __name__ == "__main__":
-    study = Study(__file__, __doc__, ("data", "the folder of domains"), ("--domain", "only this"))
-    chosen = [study.options.domain] if study.options.domain else DOMAINS
-    results = {domain: measure_domain(study, domain) for domain in chosen}
+    options = ("data", "the folder of domains"), ("--domain", "only this")
+    study = Study(__file__, __doc__, *options, seeds=[0])
+    results = {
+        f"{domain}, seed {seed}": measure_domain(study, domain, seed)
+        for domain in ([study.options.domain] if study.options.domain else DOMAINS)
+        for seed in study.seeds
+    }
     figure, (axes,) = panels(1, len(results))
-    for panel, (domain, own) in zip(axes, results.items(), strict=True):
-        plot(panel, domain, {"Warm start and RL": own["rl"]})
+    for panel, (title, own) in zip(axes, results.items(), strict=True):
+        plot(panel, title, {"Warm start and RL": [own["rl"]]})
     tables = [table(*item) for item in results.items()]
     study.publish(*tables, [gain(*item) for item in results.items()], figure=figure)

@@ -10,7 +10,7 @@ is that of `mtrl check`. Turns are decoded greedily, up to 512 tokens each.
 import re
 from pathlib import Path
 
-from study import HERE, QUIET, Study, interval
+from study import HERE, QUIET, Study, percent
 
 from mtrl_jax import RunError, UserError, check
 
@@ -34,8 +34,8 @@ def row(study, domain, model):
     cells = {"Domain": domain.name}
     try:
         plain = study.result(f"{domain.name}-baselines", {}, without_model)
-        cells["Constant answer, %"] = interval([plain["constant_success"]])
-        cells["No tools, %"] = interval([plain["no_tools_success"]])
+        cells["Constant answer, %"] = percent(plain["constant_success"])
+        cells["No tools, %"] = percent(plain["no_tools_success"])
         label = domain.name + "-" + re.sub(r"\W", "_", Path(model).name)
         scored = study.result(label, {"model": model} | LIMITS, with_model)
     except (UserError, RunError) as error:
@@ -44,11 +44,9 @@ def row(study, domain, model):
         "Model": Path(model).name,
         "Tasks": scored["tasks"],
         "Failed": scored["failed_rollouts"],
-        "TSR, % (95% interval)": "{:.1%} ({:.1%} to {:.1%})".format(
-            scored["tsr"], *scored["success_interval"]
-        ).replace("%", ""),
-        "ECR, %": interval([scored["ecr"]]),
-        "C-TSR, %": interval([scored["c_tsr"]]) if scored["ecr"] else "",
+        "TSR, % (95% interval)": percent(scored["tsr"], *scored["success_interval"]),
+        "ECR, %": percent(scored["ecr"]),
+        "C-TSR, %": percent(scored["c_tsr"]) if scored["ecr"] else "",
     }
 
 

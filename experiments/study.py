@@ -54,17 +54,17 @@ KEY = (
 class Study:
     """One table. Its results are in results/NAME, and its runs' folders in runs/NAME."""
 
-    def __init__(self, script, method, *arguments):
+    def __init__(self, script, method, *arguments, seeds=(0, 1, 2)):
         """`method` is the script's docstring: a title, then text. `arguments` are its own."""
         parser = argparse.ArgumentParser(description=method.splitlines()[0])
         for name, text in arguments:
             parser.add_argument(name, help=text)
         parser.add_argument("--quick", action="store_true", help="toy sizes, to try the script")
-        parser.add_argument("--seeds", type=int, nargs="+", help="default: 0 1 2")
+        parser.add_argument("--seeds", type=int, nargs="+", help=f"default: {list(seeds)}")
         parser.add_argument("--out", type=Path, help="measure afresh, and keep everything here")
         self.options = options = parser.parse_args()
         self.name, self.method, self.quick = Path(script).stem, method, options.quick
-        self.seeds = options.seeds or ([0] if self.quick else [0, 1, 2])
+        self.seeds = options.seeds or seeds[: 1 if self.quick else None]
         out = options.out or (Path("runs/quick") if self.quick else None)
         self.results = (out or HERE) / "results" / self.name
         self.runs = (out or Path()) / "runs" / self.name
@@ -161,6 +161,11 @@ def history(run):
 def curve_mean(result):
     """Validation success averaged over training: higher for a run that learns sooner."""
     return float(np.mean(result["val_success"][1:]))
+
+
+def percent(share, *bounds):
+    between = " to ".join(f"{100 * bound:.0f}" for bound in bounds)
+    return f"{100 * share:.1f}" + (f" ({between})" if bounds else "")
 
 
 def interval(values, scale=100, digits=1):

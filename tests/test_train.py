@@ -241,6 +241,12 @@ def test_real_clients_drive_training(quick, example, route, flags):
         assert (row["rollout/failed_frac"], row["training/datums_per_trajectory"]) == (0, 1)
         assert row["rollout/tool_calls/get_order"] > 0.5
     assert any(row["training/grad_norm"] for row in result.metrics[1:])
+    # `tiny` copes with another prompt only by luck.
+    ours, theirs = (
+        read_episodes(Path(run) / "episodes/val-000000.jsonl")[0][0].samples[0].prompt_ids
+        for run in (quick["warm_start_from"], "run")
+    )
+    assert ours == theirs
 
 
 def test_real_reward_hacking_is_foreseen_and_caught(tiny_run, capsys):

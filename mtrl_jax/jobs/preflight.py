@@ -24,16 +24,11 @@ from mtrl_jax.rollouts.service import find_agent
 
 RESUME_MAY_CHANGE = (
     *("max_steps", "max_epochs", "val_every", "save_every", "agent", "max_failed_fraction"),
-    *(
-        "rollout_",
-        "kv_cache_tokens",
-        "parallelism",
-        "micro_batch_tokens",
-        "mlflow_experiment",
-        "traces_per_step",
-    ),
+    *("rollout_", "kv_cache_tokens", "parallelism", "micro_batch_tokens"),
+    *("mlflow_experiment", "traces_per_step"),
     *("prefill_price", "cached_price", "sample_price", "train_price"),
 )
+"""Keys, or their beginnings."""
 
 
 @dataclass(frozen=True)
