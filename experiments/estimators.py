@@ -1,29 +1,29 @@
 """Nine advantage estimators under PPO, and three losses under GRPO.
 
-`python experiments/estimators.py` trains `tiny` on the moderation task. Each method gets the best
+`python experiments/estimators.py` trains `tiny` on the refund task. Each method gets the best
 of three learning rates, by validation success on a seed of its own. The runs of a seed share one
 warm start. A step is one update on rollouts from the current weights, so the ratio is 1 but for
 rounding, and the three losses have the same gradient: their rows show how much two runs differ by
 chance. They part ways when rollouts are [stale](../staleness/README.md).
 """
 
-from study import HARD, Study, alarm_counts, curve_mean, interval, panels, plot, success_columns
+from study import TINY, Study, alarm_counts, curve_mean, interval, panels, plot, success_columns
 
 ESTIMATORS = (
     *("group_based", "rloo", "opo", "grpo_passk", "gpg"),
     *("reinforce_pp", "reinforce_pp_baseline", "monte_carlo", "group_based_per_turn"),
 )
 LOSSES = ("ppo", "cispo", "importance_sampling")
-RATES = (1e-4, 3e-4, 1e-3)
+RATES = (1.5e-4, 3e-4, 6e-4)
 TUNING_SEED = 100
 
 
-def compare(study, estimator, loss):
+def compare(study, estimator, loss, control=None):
     """A row of the table, and the results of its seeds."""
 
     def run(rate, seed, test):
         keys = {"advantage_method": estimator, "loss_fn": loss, "learning_rate": rate}
-        return study.run(f"{estimator}-{loss}-{rate:g}", seed=seed, test=test, **HARD | keys)
+        return study.run(f"{estimator}-{loss}-{rate:g}", seed=seed, test=test, **TINY | keys)
 
     rates = RATES[:1] if study.quick else RATES
     tried = {rate: curve_mean(run(rate, TUNING_SEED, test=False)) for rate in rates}
@@ -32,14 +32,17 @@ def compare(study, estimator, loss):
     row = {"Estimator": f"`{estimator}`", "Loss": f"`{loss}`", "Rate": f"{best:g}"}
     heading = f"Tuning: mean at {', '.join(f'{rate:g}' for rate in rates)}"
     tuning = {heading: ", ".join(interval([mean], digits=0) for mean in tried.values())}
-    return row | success_columns(results) | {"Alarms": alarm_counts(results)} | tuning, results
+    return row | success_columns(results, control or results) | {
+        "Alarms": alarm_counts(results)
+    } | tuning, results
 
 
 if __name__ == "__main__":
     study = Study(__file__, __doc__)
     figure, (axes,) = panels(1, 3)
-    by_estimator = {name: compare(study, name, "ppo") for name in ESTIMATORS}
-    by_loss = {name: compare(study, "group_based", name) for name in LOSSES}
+    _, grpo = compare(study, "group_based", "ppo")
+    by_estimator = {name: compare(study, name, "ppo", grpo) for name in ESTIMATORS}
+    by_loss = {name: compare(study, "group_based", name, grpo) for name in LOSSES}
     curves = {name: results for name, (_, results) in (by_estimator | by_loss).items()}
     shown = {
         "Estimators": ESTIMATORS[:5],

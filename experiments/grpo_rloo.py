@@ -16,7 +16,9 @@ if __name__ == "__main__":
     figure, ((axes,),) = panels(1, 1)
     plot(axes, "SmolLM2-135M on refunds", results)
     rows = [
-        {"Estimator": f"`{name}`"} | success_columns(own) | {"Alarms": alarm_counts(own)}
+        {"Estimator": f"`{name}`"}
+        | success_columns(own, results["group_based"])
+        | {"Alarms": alarm_counts(own)}
         for name, own in results.items()
     ]
     study.publish(rows, figure=figure)

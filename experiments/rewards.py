@@ -11,9 +11,9 @@ lists every decision one time in four.
 
 from reward_hacking import hack
 from study import (
-    HARD,
     QUICK,
     QUIET,
+    TINY,
     Study,
     alarm_counts,
     history,
@@ -38,6 +38,8 @@ def per_turn(episode):
     return rewards
 
 
+# With less, the warm start of some seeds never learns what the strikes mean.
+MODERATION = TINY | {"env": "moderation", "warm_start_demonstrations": 4096, "warm_start_epochs": 3}
 REWARDS = {
     "binary": {"reward": binary},
     "per field": {"reward": field_reward},
@@ -47,7 +49,7 @@ REWARDS = {
 
 def hacked(study, seed):
     def measure(folder):
-        honest = study.train(folder / "honest", "tiny", seed=seed).out
+        honest = study.warm_start("tiny", "refund", seed, {})
         keys = QUIET | {"seed": seed} | (QUICK if study.quick else {})
         keys.pop("model_name_or_path", None)
         findings, run = hack(honest, folder, **keys)
@@ -59,7 +61,7 @@ def hacked(study, seed):
 if __name__ == "__main__":
     study = Study(__file__, __doc__)
     results = {
-        name: [study.run(name.replace(" ", "_"), seed=s, **HARD | keys) for s in study.seeds]
+        name: [study.run(name.replace(" ", "_"), seed=s, **MODERATION | keys) for s in study.seeds]
         for name, keys in REWARDS.items()
     }
     hacks = [hacked(study, seed) for seed in study.seeds]
@@ -68,7 +70,7 @@ if __name__ == "__main__":
     plot(axes[1], "The hackable reward", {"hackable": hacks}, y="val_reward")
     plot(axes[2], "Success under it", {"hackable": hacks})
     rows = [
-        {"Reward": name} | success_columns(own) | {"Alarms": alarm_counts(own)}
+        {"Reward": name} | success_columns(own, results["binary"]) | {"Alarms": alarm_counts(own)}
         for name, own in results.items()
     ]
     outcome = {

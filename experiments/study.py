@@ -32,14 +32,13 @@ QUICK = {
     "max_eval_tasks": 2,
     "sampling_max_tokens": 8,
 }
-# Chosen on validation tasks, with seed 100.
-HARD = {
+TINY = {
     "recipe": "tiny",
-    "env": "moderation",
-    "warm_start_epochs": 2,
+    "env": "refund",
     "learning_rate": 3e-4,
-    "max_steps": 20,
+    "max_steps": 16,  # ends before most methods reach the ceiling
     "val_every": 4,
+    "max_turns": 4,
 }
 # Greedy success on the built-in tasks jumps from its start to 100%, and separates nothing.
 SAMPLED = {"eval_group_size": 2}
@@ -177,11 +176,15 @@ def interval(values, scale=100, digits=1):
     return f"{values.mean():.{digits}f} ± {half:.{digits}f}"
 
 
-def success_columns(results):
+def success_columns(results, control):
+    """`control` has the same seeds, so the difference leaves out the luck of the warm start."""
+    pairs = zip(results, control, strict=True)
+    lead = interval(curve_mean(own) - curve_mean(other) for own, other in pairs)
     return {
         "Test success at the start, %": interval(r["test_at_start"] for r in results),
         "After RL, %": interval(r["test"] for r in results),
         "Validation mean, %": interval(map(curve_mean, results)),
+        "Less the control's, points": "control" if control == results else lead,
     }
 
 
