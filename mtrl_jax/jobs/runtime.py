@@ -1,4 +1,4 @@
-"""Settings of the process that make a job fast. A user's own settings win."""
+"""Settings of the process that a job needs. A user's own cache and malloc settings win."""
 
 import ctypes
 import os
@@ -15,6 +15,9 @@ def prepare() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "mtrl_jax" / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if jax.distributed.is_initialized():
+        # A program records its callers, and a collective hangs if the hosts' programs differ.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     tuned = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         # XLA allocates its temporaries anew for each call, and fresh pages are slow: reuse them.
