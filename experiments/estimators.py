@@ -3,8 +3,8 @@
 `python experiments/estimators.py` trains `tiny` on the refund task. Each method gets the best
 of three learning rates, by validation success on a seed of its own. The runs of a seed share one
 warm start. A step is one update on rollouts from the current weights, so the ratio is 1 but for
-rounding, and the three losses have the same gradient: their rows show how much two runs differ by
-chance. They part ways when rollouts are [stale](../staleness/README.md).
+rounding, and the three losses have the same gradient: their rows differ only by chance, and by the
+rate that chance picked. They part ways when rollouts are [stale](../staleness/README.md).
 """
 
 from study import TINY, Study, alarm_counts, curve_mean, interval, panels, plot, success_columns

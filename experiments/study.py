@@ -183,6 +183,7 @@ def success_columns(results, control):
     return {
         "Test success at the start, %": interval(r["test_at_start"] for r in results),
         "After RL, %": interval(r["test"] for r in results),
+        "By seed": ", ".join(f"{100 * r['test']:.0f}" for r in results),
         "Validation mean, %": interval(map(curve_mean, results)),
         "Less the control's, points": "control" if control == results else lead,
     }
