@@ -30,11 +30,10 @@ def compare(study, estimator, loss, control=None):
     best = max(tried, key=tried.get)
     results = [run(best, seed, test=True) for seed in study.seeds]
     row = {"Estimator": f"`{estimator}`", "Loss": f"`{loss}`", "Rate": f"{best:g}"}
+    row |= success_columns(results, control or results) | {"Alarms": alarm_counts(results)}
     heading = f"Tuning: mean at {', '.join(f'{rate:g}' for rate in rates)}"
-    tuning = {heading: ", ".join(interval([mean], digits=0) for mean in tried.values())}
-    return row | success_columns(results, control or results) | {
-        "Alarms": alarm_counts(results)
-    } | tuning, results
+    row[heading] = ", ".join(interval([mean], digits=0) for mean in tried.values())
+    return row, results
 
 
 if __name__ == "__main__":

@@ -221,9 +221,8 @@ def _markdown(rows):
 
 
 def _commit():
-    """A copy without git's files can name its commit in COMMIT."""
     described = subprocess.getoutput(f"git -C '{HERE}' describe --always --dirty")
-    return described if re.fullmatch(r"\S+", described) else os.environ.get("COMMIT", "unknown")
+    return described if re.fullmatch(r"\S+", described) else "unknown"
 
 
 def _hardware():
