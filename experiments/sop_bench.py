@@ -25,9 +25,15 @@ ROLLOUTS = {
     "rollout_max_concurrency": 128,
     "rollout_timeout": 7200,
 }
-RL = {"global_batch_size": 16, "group_size": 8, "max_steps": 16, "val_every": 4}
+# At a rate of 2e-4, one step drives the policy to the first batch's commoner answer.
+RL = {"learning_rate": 4e-5, "global_batch_size": 16, "group_size": 8}
 DOMAINS = {
-    "referral_abuse_detection_v1": {"warm_start_demonstrations": 8, "warm_start_epochs": 16},
+    "referral_abuse_detection_v1": {
+        "warm_start_demonstrations": 8,
+        "warm_start_epochs": 10,
+        "max_steps": 24,
+        "val_every": 6,
+    },
     "customer_service": {
         "warm_start_demonstrations": 16,
         "warm_start_epochs": 16,
@@ -40,6 +46,7 @@ DOMAINS = {
     },
 }
 SUPERVISED = {"warm_start_demonstrations": 1000, "warm_start_epochs": 4, "max_steps": 0}
+RL_KEYS = (*RL, "max_steps", "val_every")
 K = 4
 
 
@@ -56,15 +63,24 @@ def measure_domain(study, domain, seed):
         found = {"trained": summarise(greedy, sampled), "tasks": greedy["tasks"]}
         if "baseline" in greedy:
             found["start"] = summarise(greedy["baseline"], sampled["baseline"])
-            found["comparison"] = greedy["comparison"]
+            found |= {"comparison": greedy["comparison"], "step": greedy["step"]}
         return found
 
     def trained(name, keys):
         keys = ROLLOUTS | DOMAINS[domain] | keys | {"seed": seed}
 
         def measure(folder):
-            run = study.train(folder, "demo", env=env, **tools, **keys)
-            return history(run) | scores(run=folder)
+            own = keys | tools | {"env": env}
+            if keys["max_steps"]:
+                # A run of its own, so that trials of other RL settings can borrow it.
+                start = folder.with_name(f"{domain}-warm_start-seed{seed}")
+                study.train(
+                    start, "demo", **{k: own[k] for k in own if k not in RL_KEYS}, max_steps=0
+                )
+                own["warm_start_from"] = str(start)
+            return history(study.train(folder, "demo", **own)) | scores(
+                run=folder, checkpoint="best"
+            )
 
         return study.result(f"{domain}-{name}-seed{seed}", {"recipe": "demo"} | keys, measure)
 
