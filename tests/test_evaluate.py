@@ -102,6 +102,20 @@ def test_a_run_is_scored_beside_its_start(tiny_run):
     assert result["comparison"]["interval"][0] > 0
 
 
+def test_step_0_is_its_own_baseline_and_is_played_once(tiny_run):
+    played = []
+
+    def reward(episode):
+        played.append(episode.task.id)
+        return 0.0
+
+    keys = {"reward": reward, "max_eval_tasks": 3, "mlflow_experiment": None}
+    result = evaluate("refund", run=tiny_run, checkpoint=0, out="out", progress=False, **keys)
+    assert len(played) == 3
+    assert result["baseline"]["success_rate"] == result["success_rate"]
+    assert len(read_episodes("out/baseline-episodes.jsonl")) == 3
+
+
 def test_evaluation_through_an_external_agent(tmp_path):
     def agent(payload, _):
         chat = {"messages": [{"role": "user", "content": payload["prompt"]}]}

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from mtrl_jax.jobs.candidate import Candidate
 from mtrl_jax.jobs.display import Display
 from mtrl_jax.jobs.scorecard import compare, scorecard
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Group, Metrics, Task
+from mtrl_jax.records import Group
 
 FORMAT_VERSION = 1
 
@@ -95,11 +96,15 @@ class Evaluation:
         if not (tasks := mixture.tasks(self.split)[: recipe.max_eval_tasks]):
             raise UserError(f"The {self.split} split has no task. Try --split all.")
         self.make_folder()
-        groups, usage = self._play(recipe, mixture, tasks, domain, at_start=False)
+        size, sampling = recipe.eval_group_size, recipe.eval_sampling
+        play = partial(self.candidate.play, recipe, mixture, tasks, size, sampling, self.display)
+        groups, usage = play()
+        self._record(recipe, groups, domain)
         result = scorecard(recipe, groups) | {"usage": usage, "findings": list(map(vars, findings))}
         if self.candidate.subject and self.candidate.subject.run:
-            baseline, _ = self._play(recipe, mixture, tasks, domain, at_start=True)
             result["step"] = self.candidate.subject.step
+            baseline = play(at_start=True)[0] if result["step"] else groups
+            self._record(recipe, baseline, domain, "baseline")
             result["baseline"] = scorecard(recipe, baseline)
             result["comparison"] = compare(recipe, baseline, groups)
         return result
@@ -110,14 +115,8 @@ class Evaluation:
         except OSError as error:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}.") from error
 
-    def _play(
-        self, recipe: Recipe, mixture: Mixture, tasks: Sequence[Task], domain: str, at_start: bool
-    ) -> tuple[list[Group], Metrics]:
-        size, sampling = recipe.eval_group_size, recipe.eval_sampling
-        groups, usage = self.candidate.play(
-            recipe, mixture, tasks, size, sampling, self.display, at_start
-        )
-        parts = [part for part in (domain, "baseline" if at_start else "") if part]
+    def _record(self, recipe: Recipe, groups: Sequence[Group], *names: str) -> None:
+        parts = [name for name in names if name]
         write_episodes(self.folder / f"{'-'.join([*parts, 'episodes'])}.jsonl", groups)
         if not self.tracker:
             self.tracker = Tracker(self.folder, recipe.mlflow_experiment)
@@ -129,7 +128,6 @@ class Evaluation:
             0, metrics.prefixed(prefix, metrics.validation_metrics(recipe, groups))
         )
         self.tracker.log_episodes(0, prefix[:-1], metrics.flatten(groups)[: recipe.traces_per_step])
-        return groups, usage
 
 
 def find_domains(env: Any) -> list[Path]:
