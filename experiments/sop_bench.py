@@ -36,7 +36,12 @@ DOMAINS = {
     },
     "customer_service": {
         "warm_start_demonstrations": 16,
-        "warm_start_epochs": 16,
+        "warm_start_epochs": 8,
+        # An episode has up to ten tool calls, and costs ten times as much.
+        "global_batch_size": 8,
+        "group_size": 4,
+        "max_steps": 8,
+        "val_every": 4,
         "warm_start_tool_order": [
             *("validateAccount", "getAuthenticationDetails", "createSessionAndOpenTicket"),
             *("checkAccountStatus", "checkAccountSuspensionStatus", "checkPaymentStatus"),
@@ -45,9 +50,10 @@ DOMAINS = {
         ],
     },
 }
-SUPERVISED = {"warm_start_demonstrations": 1000, "warm_start_epochs": 4, "max_steps": 0}
 RL_KEYS = (*RL, "max_steps", "val_every")
-K = 4
+SUPERVISED = {"warm_start_demonstrations": 1000, "max_steps": 0}  # every training row
+SUPERVISED_EPOCHS = {"referral_abuse_detection_v1": 3, "customer_service": 2}
+SAMPLES = {"referral_abuse_detection_v1": 4, "customer_service": 2}
 
 
 def measure_domain(study, domain, seed):
@@ -58,7 +64,7 @@ def measure_domain(study, domain, seed):
         """For a run: the trained policy's, and those of its warm start."""
         greedy, sampled = (
             study.evaluate(env, eval_group_size=size, **policy, **tools, **ROLLOUTS)
-            for size in (1, K)
+            for size in (1, SAMPLES[domain])
         )
         found = {"trained": summarise(greedy, sampled), "tasks": greedy["tasks"]}
         if "baseline" in greedy:
@@ -67,16 +73,15 @@ def measure_domain(study, domain, seed):
         return found
 
     def trained(name, keys):
-        keys = ROLLOUTS | DOMAINS[domain] | keys | {"seed": seed}
+        keys = ROLLOUTS | keys | {"seed": seed}
 
         def measure(folder):
             own = keys | tools | {"env": env}
             if keys["max_steps"]:
                 # A run of its own, so that trials of other RL settings can borrow it.
                 start = folder.with_name(f"{domain}-warm_start-seed{seed}")
-                study.train(
-                    start, "demo", **{k: own[k] for k in own if k not in RL_KEYS}, max_steps=0
-                )
+                imitation = {key: own[key] for key in own if key not in RL_KEYS}
+                study.train(start, "demo", **imitation, max_steps=0, max_eval_tasks=4)
                 own["warm_start_from"] = str(start)
             return history(study.train(folder, "demo", **own)) | scores(
                 run=folder, checkpoint="best"
@@ -99,16 +104,18 @@ def measure_domain(study, domain, seed):
             return scores(model=str(study.train(folder, "demo", env=env, **tools).out / "base"))
         return scores(model=MODEL)
 
+    control = SUPERVISED | {"warm_start_epochs": SUPERVISED_EPOCHS[domain]}
     return {
-        "rl": trained("rl", RL),
-        "supervised": trained("supervised", SUPERVISED),
+        "rl": trained("rl", RL | DOMAINS[domain]),
+        "supervised": trained("supervised", DOMAINS[domain] | control),
         "base": study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base),
         "plain": study.result(f"{domain}-baselines", ROLLOUTS, without_model),
     }
 
 
 def summarise(greedy, sampled):
-    passes = {f"pass@{k}": [sampled["pass_at"][str(k)]] for k in (1, K)}
+    most = max(sampled["pass_at"], key=int)
+    passes = {f"pass@{k}": [sampled["pass_at"][k]] for k in ("1", most)}
     return {"TSR": [greedy["tsr"], *greedy["success_interval"]], "ECR": [greedy["ecr"]]} | passes
 
 
