@@ -51,8 +51,8 @@ DOMAINS = {
     },
 }
 RL_KEYS = (*RL, "max_steps", "val_every")
-SUPERVISED = {"warm_start_demonstrations": 1000, "max_steps": 0}  # every training row
-SUPERVISED_EPOCHS = {"referral_abuse_detection_v1": 3, "customer_service": 2}
+SUPERVISED = {"warm_start_demonstrations": 1000, "warm_start_batch_size": 8, "max_steps": 0}
+SUPERVISED_EPOCHS = {"referral_abuse_detection_v1": 4, "customer_service": 2}
 SAMPLES = {"referral_abuse_detection_v1": 4, "customer_service": 2}
 
 

@@ -76,9 +76,10 @@ class Study:
         settings = json.loads(json.dumps(settings, default=lambda code: code.__name__))
         if not path.exists():
             print(f"Measuring {label}.", file=sys.stderr, flush=True)
-            started, origin = time.monotonic(), {"commit": _commit(), "hardware": _hardware()}
+            started, origin = time.monotonic(), {"commit": _commit()}
             measured = measure(self.runs / label)
-            origin["seconds"] = time.monotonic() - started
+            # Only now: a job that finds JAX started is slower on a CPU (see docs/scaling.md).
+            origin |= {"hardware": _hardware(), "seconds": time.monotonic() - started}
             stored = {"format_version": FORMAT_VERSION, "settings": settings} | origin | measured
             rounded = json.loads(json.dumps(stored), parse_float=lambda x: float(f"{float(x):.5g}"))
             path.with_suffix(".partial").write_text(json.dumps(rounded) + "\n")
