@@ -4,6 +4,13 @@
 checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench). Prompts hold the full procedure, and
 tools are replayed from the table of tasks through the maps in `experiments/replay`.
 
+The warm start imitates a few training rows, to teach the tool calls and the answer's format. RL then
+sees only rewards, and its step with the best validation success is scored. The supervised control
+imitates every training row, for about as long as RL trains, and its settings were not tuned.
+
+AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with another
+scorer, so it is no like-for-like comparison.
+
 TSR and ECR are greedy, and pass@k is sampled at temperature 1, all on the test split. The constant
 is the training split's commonest answer. The predictor without tools is that of `mtrl check`, which
 leaves one out of all tasks. Brackets hold a 95% bootstrap interval over tasks. The test splits are
@@ -36,11 +43,11 @@ DOMAINS = {
     },
     "customer_service": {
         "warm_start_demonstrations": 16,
-        "warm_start_epochs": 8,
-        # An episode has up to ten tool calls, and costs ten times as much.
+        "warm_start_epochs": 4,
+        # An episode has up to ten tool calls, and adds 1,500 tokens to its prompt.
         "global_batch_size": 8,
         "group_size": 4,
-        "max_steps": 8,
+        "max_steps": 4,
         "val_every": 4,
         "warm_start_tool_order": [
             *("validateAccount", "getAuthenticationDetails", "createSessionAndOpenTicket"),
@@ -51,8 +58,12 @@ DOMAINS = {
     },
 }
 RL_KEYS = (*RL, "max_steps", "val_every")
-SUPERVISED = {"warm_start_demonstrations": 1000, "warm_start_batch_size": 8, "max_steps": 0}
-SUPERVISED_EPOCHS = {"referral_abuse_detection_v1": 4, "customer_service": 2}
+ALL_ROWS = {"warm_start_demonstrations": 1000, "max_steps": 0}
+# Each takes about as long as its domain's RL.
+SUPERVISED = {
+    "referral_abuse_detection_v1": {"warm_start_epochs": 4, "warm_start_batch_size": 8},
+    "customer_service": {"warm_start_epochs": 1},
+}
 SAMPLES = {"referral_abuse_detection_v1": 4, "customer_service": 2}
 
 
@@ -104,10 +115,9 @@ def measure_domain(study, domain, seed):
             return scores(model=str(study.train(folder, "demo", env=env, **tools).out / "base"))
         return scores(model=MODEL)
 
-    control = SUPERVISED | {"warm_start_epochs": SUPERVISED_EPOCHS[domain]}
     return {
         "rl": trained("rl", RL | DOMAINS[domain]),
-        "supervised": trained("supervised", DOMAINS[domain] | control),
+        "supervised": trained("supervised", DOMAINS[domain] | ALL_ROWS | SUPERVISED[domain]),
         "base": study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base),
         "plain": study.result(f"{domain}-baselines", ROLLOUTS, without_model),
     }
@@ -144,6 +154,7 @@ def gain(title, results):
         "Train / val / test tasks": " / ".join(map(str, results["plain"]["splits"].values())),
         "Warm start's rows": rl["settings"]["warm_start_demonstrations"],
         "TSR that RL adds, points": percent(change["difference"], *change["interval"]),
+        "Step scored": rl["step"],
         "Minutes of RL": round(rl["clock_s"][-1] / 60),
         "Alarms": ", ".join(f"`{code}`" for code in rl["alarms"]) or "none",
     }
