@@ -202,6 +202,14 @@ def test_the_command_line_names_a_mistake_and_imports_little():
     assert (loaded[0], {"mlflow", "transformers"} & set(loaded)) == ("False", set())
 
 
+def test_without_torch_nothing_warns_that_models_are_unavailable(monkeypatch):
+    monkeypatch.delenv("TRANSFORMERS_NO_ADVISORY_WARNINGS", raising=False)
+    code = "import sys; sys.modules['torch'] = None; from mtrl_jax.jobs import runtime; "
+    with background("-c", code + "runtime.prepare(); import transformers") as process:
+        process.wait()
+    assert (process.returncode, process.log.read_text()) == (0, "")
+
+
 def test_with_mlflow_down_training_finishes_and_says_what_was_lost(quick, monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     train("tiny", "run", progress=False, **quick | {"mlflow_experiment": "down", "max_steps": 1})
