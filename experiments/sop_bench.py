@@ -4,12 +4,12 @@
 checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench). Prompts hold the full procedure, and
 tools are replayed from the table of tasks through the maps in `experiments/replay`.
 
-The warm start imitates a few training rows, to teach the tool calls and the answer's format. RL then
-sees only rewards, and its step with the best validation success is scored. The supervised control
-imitates every training row, for about as long as RL trains, and its settings were not tuned.
+The warm start imitates a few training rows, to teach the tool calls and the answer's format. RL
+then sees only rewards, and its step with the best validation success is scored. The supervised
+control imitates every training row, for about as long as RL trains, and its settings were not tuned.
 
-AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with another
-scorer, so it is no like-for-like comparison.
+AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with
+another scorer, so it is no like-for-like comparison.
 
 TSR and ECR are greedy, and pass@k is sampled at temperature 1, all on the test split. The constant
 is the training split's commonest answer. The predictor without tools is that of `mtrl check`, which
