@@ -6,7 +6,7 @@ tools are replayed from the table of tasks through the maps in `experiments/repl
 
 The warm start imitates a few training rows, to teach the tool calls and the answer's format. RL
 then sees only rewards, and its step with the best validation success is scored. The supervised
-control imitates every training row, for about as long as RL trains, and its settings were not tuned.
+control imitates every training row for about as long as RL trains. Its settings are not tuned.
 
 AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with
 another scorer, so it is no like-for-like comparison.
