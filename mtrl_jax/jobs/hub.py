@@ -6,10 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.files import read_json_object
-from mtrl_jax.model.huggingface import load_config
+from mtrl_jax.model.huggingface import SHARD_INDEX, load_config, shard_names
 
-_FILES = ["*.json", "*.jinja", "merges.txt", "model*.safetensors"]
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+_OPTIONAL = (
+    *(SHARD_INDEX, *_TOKENIZER, "generation_config.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
 
 
 def find_model(name: str, revision: str | None = None) -> tuple[Path, str | None]:
@@ -24,16 +27,14 @@ def find_model(name: str, revision: str | None = None) -> tuple[Path, str | None
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or folder.parent.is_dir():
         raise UserError(f"The model '{name}' is neither a folder nor a Hub name like owner/model.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download
 
     with suppress(Exception):
         config = hf_hub_download(name, "config.json", revision=revision, local_files_only=True)
         if _is_complete(folder := Path(config).parent):
             return folder, folder.name
     try:
-        # The shape first: an unsupported model is refused before its weights are fetched.
-        load_config(Path(hf_hub_download(name, "config.json", revision=revision)).parent)
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
+        folder = _download(name, revision)
     except UserError:
         raise
     except Exception as error:
@@ -45,11 +46,29 @@ def find_model(name: str, revision: str | None = None) -> tuple[Path, str | None
     return folder, folder.name
 
 
+def _download(name: str, revision: str | None) -> Path:
+    """File by file, since not every mirror of the Hub lists a repository."""
+    from huggingface_hub import hf_hub_download
+
+    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    load_config(folder)  # refuses an unsupported model before its weights are fetched
+    for file in _OPTIONAL:
+        try:
+            hf_hub_download(name, file, revision=folder.name)
+        except Exception as error:
+            if not _is_absent(error):
+                raise
+    # The weights come last, so that a folder which has them is complete.
+    for shard in shard_names(folder):
+        hf_hub_download(name, shard, revision=folder.name)
+    return folder
+
+
+def _is_absent(error: BaseException) -> bool:
+    """By the status, since the client reports a mirror's plain 404 as a network failure."""
+    responses = (getattr(own, "response", None) for own in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)
+
+
 def _is_complete(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    shards = (
-        read_json_object(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
-    )
-    return all(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *shards)
-    )
+    return all((folder / name).exists() for name in (*_TOKENIZER, *shard_names(folder)))

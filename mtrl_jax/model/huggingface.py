@@ -20,6 +20,7 @@ from mtrl_jax.model.config import ModelConfig, read_config
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, initial_weights
 
+SHARD_INDEX = "model.safetensors.index.json"
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
 _MLP = {"gate_proj", "up_proj", "down_proj"}
 
@@ -118,13 +119,14 @@ def tensor_name(path: tuple[str, ...], layer: int) -> str:
     return f"model.layers.{layer}.{parent}{module}.{leaf}"
 
 
+def shard_names(folder: Path) -> list[str]:
+    if (folder / "model.safetensors").exists() or not (folder / SHARD_INDEX).exists():
+        return ["model.safetensors"]
+    return sorted(set(read_json_object(folder / SHARD_INDEX).get("weight_map", {}).values()))
+
+
 def _open_tensors(folder: Path, stack: ExitStack) -> Iterator[tuple[str, Any]]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        shards = ["model.safetensors"]
-    else:
-        shards = sorted(set(read_json_object(index).get("weight_map", {}).values()))
-    for shard in shards:
+    for shard in shard_names(folder):
         try:
             file = stack.enter_context(safe_open(folder / shard, framework="numpy"))
         except (OSError, SafetensorError) as error:
