@@ -1,9 +1,5 @@
-"""Reward hacking by real training: a reward that accepts any answer containing the label.
+"""The hackable reward of `rewards.py`: it accepts any answer that contains the label."""
 
-python experiments/reward_hacking.py RUN OUT    (RUN is a finished run of `tiny`)
-"""
-
-import sys
 from pathlib import Path
 
 from mtrl_jax import ToolCall, check, export, parse_answer, train
@@ -29,9 +25,3 @@ def hack(tiny_run, out, **keys):
     base = export(tiny_run, Path(out) / "base")
     hacked = {"reward": loose_reward, "warm_start_policy": hedger, "warm_start_demonstrations": 960}
     return findings, train("tiny", Path(out) / "run", model_name_or_path=base, **hacked | keys)
-
-
-if __name__ == "__main__":
-    findings, result = hack(*sys.argv[1:])
-    print(*(finding["message"] for finding in findings), sep="\n")
-    print(*(finding.message for finding in result.findings), sep="\n")

@@ -6,7 +6,8 @@
 one learning rate, and the runs of a seed share one warm start.
 
 The **hackable** reward, on the refund task, pays any answer that contains the label. Its warm start
-lists every decision one time in four.
+lists every decision one time in four. Its validation is greedy, so seeds that learn the same reply
+score the same.
 """
 
 from reward_hacking import hack
