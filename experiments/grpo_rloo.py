@@ -2,7 +2,8 @@
 
 `python experiments/grpo_rloo.py` trains `demo`, SmolLM2-135M-Instruct on the refund task, at the
 recipe's learning rate. That rate was chosen with GRPO; Adam cancels the constant part of the
-difference in scale between the two. The runs of a seed share one warm start.
+difference in scale between the two. The runs of a seed share one warm start, and are validated
+before and after their eight steps.
 """
 
 from study import Study, alarm_counts, panels, plot, success_columns

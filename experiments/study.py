@@ -205,7 +205,7 @@ def plot(axes, title, groups, x="steps", y="val_success"):
     """For each group of seeds, the mean curve and the range."""
     for label, results in groups.items():
         at, curves = np.mean([r[x] for r in results], 0), np.array([r[y] for r in results])
-        (line,) = axes.plot(at, curves.mean(0), label=label)
+        (line,) = axes.plot(at, curves.mean(0), marker=".", label=label)
         axes.fill_between(at, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.1, lw=0)
     axes.set(title=title, xlabel={"steps": "RL step", "clock_s": "Seconds of training"}[x])
     axes.set_ylabel(f"Validation {y.removeprefix('val_')}")
