@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct on two domains of SOP-Bench.
+"""Training SmolLM2-135M-Instruct on SOP-Bench.
 
 `python experiments/sop_bench.py DATA`, where DATA is `src/amazon_sop_bench/benchmarks/data` in a
 checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench). Prompts hold the full procedure, and
@@ -14,7 +14,8 @@ another scorer, so it is no like-for-like comparison.
 TSR and ECR are greedy, and pass@k is sampled at temperature 1, all on the test split. The constant
 is the training split's commonest answer. The predictor without tools is that of `mtrl check`, which
 leaves one out of all tasks. Brackets hold a 95% bootstrap interval over tasks. The test splits are
-small, and the intervals leave out how much one seed differs from another.
+small, and the intervals leave out how much one seed differs from another. Times leave out a warm
+start that was already there.
 """
 
 from pathlib import Path
@@ -115,12 +116,15 @@ def measure_domain(study, domain, seed):
             return scores(model=str(study.train(folder, "demo", env=env, **tools).out / "base"))
         return scores(model=MODEL)
 
-    return {
-        "rl": trained("rl", RL | DOMAINS[domain]),
-        "supervised": trained("supervised", DOMAINS[domain] | ALL_ROWS | SUPERVISED[domain]),
-        "base": study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base),
+    results = {
         "plain": study.result(f"{domain}-baselines", ROLLOUTS, without_model),
+        "base": study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base),
+        "rl": trained("rl", RL | DOMAINS[domain]),
     }
+    if not study.options.no_control:
+        keys = DOMAINS[domain] | ALL_ROWS | SUPERVISED[domain]
+        results["supervised"] = trained("supervised", keys)
+    return results
 
 
 def summarise(greedy, sampled):
@@ -138,8 +142,9 @@ def table(title, results):
         "Base model": results["base"]["trained"],
         "Warm start": results["rl"]["start"],
         "Warm start and RL": results["rl"]["trained"],
-        "Supervised on all rows": results["supervised"]["trained"],
     }
+    if "supervised" in results:
+        columns["Supervised on all rows"] = results["supervised"]["trained"]
     return [
         {f"{title}, %": measure}
         | {name: percent(*own[measure]) if measure in own else "" for name, own in columns.items()}
@@ -161,8 +166,18 @@ def gain(title, results):
 
 
 if __name__ == "__main__":
-    options = ("data", "the folder of domains"), ("--domain", "only this")
-    study = Study(__file__, __doc__, *options, seeds=[0])
+    study = Study(
+        __file__,
+        __doc__,
+        ("data", "the folder of domains"),
+        ("--domain", f"only one of {', '.join(DOMAINS)}"),
+        ("--no-control", "leave out the supervised run, which takes as long as RL"),
+        seeds=[0],
+    )
+    if study.options.domain not in (None, *DOMAINS):
+        raise SystemExit(f"--domain must be one of {', '.join(DOMAINS)}.")
+    if study.options.no_control:
+        study.method += "\nThis page was written with `--no-control`, so it has no control."
     results = {
         f"{domain}, seed {seed}": measure_domain(study, domain, seed)
         for domain in ([study.options.domain] if study.options.domain else DOMAINS)
