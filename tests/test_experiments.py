@@ -38,7 +38,10 @@ def test_quick_studies(name):
 
 def test_quick_training_on_sop_bench(sop_bench):
     page = check_quick_mode("sop_bench", sop_bench, "--domain", "referral_abuse_detection_v1")
-    assert "pass@4" in page
+    assert "pass@4" in page and "Supervised on all rows" in page
+    domain = "--domain", "referral_abuse_detection_v1"
+    table = run_study("sop_bench", "--quick", sop_bench, *domain, "--no-control").stdout
+    assert "Warm start and RL" in table and "Supervised" not in table
 
 
 def test_quick_table_gives_a_broken_domain_its_row(sop_bench, tiny_run):
@@ -49,7 +52,7 @@ def test_quick_table_gives_a_broken_domain_its_row(sop_bench, tiny_run):
     page = run_study("sop_table", "data", "--quick", "--model", model).stdout
     broken, traffic = page.splitlines()[2:]
     assert "toolspecs.json" in broken and os.getcwd() not in broken
-    assert "| 46.0 |" in traffic and "| base | 2 |" in traffic
+    assert "| replayed | 46.0 |" in traffic and "| base | 2 |" in traffic
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
