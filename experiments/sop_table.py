@@ -3,9 +3,8 @@
 `python experiments/sop_table.py DATA [--model MODEL] [--endpoint URL]` scores every task of every
 domain in DATA, the folder of domains in a checkout of
 [SOP-Bench](../../../docs/benchmarks.md#sop-bench), and trains nothing. A domain with a map in
-`experiments/replay` is replayed, and any other runs its own `tools.py`. With neither, the model
-is offered no tools. The predictor without tools is that of `mtrl check`. Turns are decoded
-greedily, up to 512 tokens each.
+`experiments/replay` is replayed, and any other uses its own tools, if its folder has them. The
+predictor without tools is that of `mtrl check`. Turns are decoded greedily, up to 512 tokens each.
 """
 
 import re
@@ -32,7 +31,8 @@ def row(study, domain, model):
         scored = study.evaluate(domain, split="all", **policy, **tools, **LIMITS)
         return {key: scored[key] for key in KEPT}
 
-    own_tools = "its own" if (domain / "tools.py").exists() else "none"
+    has_own = any((domain / name).exists() for name in ("tools.py", "replay.json"))
+    own_tools = "its own" if has_own else "none"
     cells = {"Domain": domain.name, "Tools": "replayed" if tools else own_tools}
     try:
         plain = study.result(f"{domain.name}-baselines", {}, without_model)
