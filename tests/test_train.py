@@ -141,21 +141,22 @@ def test_the_warm_start_survives_an_agent_that_is_down(quick, capsys):
 
 def test_a_users_estimator_loss_agent_and_mixture(quick, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import numpy as np\n"
+        "import dataclasses, mtrl_jax, numpy as np\n"
+        # What the model says to a task it never learned depends on the machine's rounding.
+        "flat = dataclasses.replace(mtrl_jax.load_environment('restock'), reward=lambda e: 0.25)\n"
         "def signs(rewards, counts): return np.sign(np.asarray(rewards).sum(-1) - 0.5)\n"
         "async def agent(rollout): await rollout.chat(rollout.messages, max_tokens=4)\n"
     )
     keys = {
         "advantage_method": "mine.py:signs",
         "agent": "mine.py:agent",
-        "env": {"refund": 1, "restock": 1},
+        "env": {"refund": 1, "mine.py:flat": 1},
     }
     row = train("tiny", "run", progress=False, **quick | keys).metrics[-1]
     assert (row["rollout/advantage/max"], row["rollout/turns/max"]) == (-1, 1)
-    assert (row["val/env/refund/reward/mean"], row["val/env/restock/reward/mean"]) == (
-        pytest.approx(-0.1),
-        0,
-    )
+    by_env = {name: value for name, value in row.items() if re.match("val/env/.*/reward/", name)}
+    assert sorted(by_env.values()) == pytest.approx([-0.1, 0.25])
+    assert by_env["val/env/refund/reward/mean"] == pytest.approx(-0.1)
 
 
 @pytest.mark.parametrize(
