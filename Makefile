@@ -16,7 +16,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
-# The notebooks, and each study at toy sizes. Needs the `notebooks` extra.
+# The longest training tests, each study at toy sizes and, with their extra, the notebooks.
 test-slow: install
 	$(BIN)/pytest -q -m slow $(ARGS)
 

@@ -71,6 +71,7 @@ def test_the_steps_lower_for_accelerators(platform, monkeypatch):
         assert "xbf16>" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_when_a_process_dies_the_other_stops_and_the_run_resumes(quick):
     keys = quick | {"max_steps": 500, "max_steps_off_policy": 1}
     command = [

@@ -258,6 +258,7 @@ def test_real_clients_drive_training(quick, example, route, flags):
     assert ours == theirs
 
 
+@pytest.mark.slow
 def test_real_reward_hacking_is_foreseen_and_caught(tiny_run, capsys):
     hack = import_object(f"{ROOT}/experiments/reward_hacking.py:hack")
     findings, result = hack(tiny_run, "out", max_eval_tasks=64, mlflow_experiment=None)
