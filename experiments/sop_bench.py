@@ -18,11 +18,36 @@ small, and the intervals leave out how much one seed differs from another. Times
 start that was already there.
 """
 
+import json
+from ast import literal_eval
 from pathlib import Path
 
 from study import HERE, QUIET, Study, history, panels, percent, plot
 
-from mtrl_jax import check, load_environment
+from mtrl_jax import ToolCall, check, load_environment
+
+SERVICE_TOOLS = (
+    *("validateAccount", "getAuthenticationDetails", "createSessionAndOpenTicket"),
+    *("checkAccountStatus", "checkPaymentStatus", "checkAccountSuspensionStatus"),
+    *("checkServiceAreaOutage", "performTechnicalDiagnostics", "executeTroubleshooting"),
+    "createEscalation",
+)
+
+
+def follow_branches(task, rng):
+    """customer_service's procedure branches, and a row holds results only of the tools it used."""
+    lookups = json.loads((HERE / "replay" / "customer_service.json").read_text())["tools"]
+    row = {
+        column: literal_eval(cell) if cell in ("True", "False") or cell[:1] == "[" else cell
+        for column, cell in task.data.items()
+        if cell not in ("", "{}", "[]")
+    }
+    for name in SERVICE_TOOLS:
+        key, returns = lookups[name]["key"], lookups[name]["returns"]
+        if row.keys() >= set(key) and row.keys() & returns:
+            yield ToolCall(name, {column: row[column] for column in key})
+    return task.labels
+
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLOUTS = {
@@ -44,26 +69,22 @@ DOMAINS = {
     },
     "customer_service": {
         "warm_start_demonstrations": 16,
-        "warm_start_epochs": 4,
-        # An episode has up to ten tool calls, and adds 1,500 tokens to its prompt.
+        "warm_start_epochs": 5,
+        "warm_start_policy": follow_branches,
+        # An episode has up to ten tool calls.
         "global_batch_size": 8,
         "group_size": 4,
-        "max_steps": 4,
-        "val_every": 4,
-        "warm_start_tool_order": [
-            *("validateAccount", "getAuthenticationDetails", "createSessionAndOpenTicket"),
-            *("checkAccountStatus", "checkAccountSuspensionStatus", "checkPaymentStatus"),
-            *("checkServiceAreaOutage", "performTechnicalDiagnostics", "executeTroubleshooting"),
-            "createEscalation",
-        ],
+        "max_steps": 6,
+        "val_every": 3,
     },
 }
 RL_KEYS = (*RL, "max_steps", "val_every")
+NO_RL = {"max_steps": 0, "max_eval_tasks": 4}  # validation has no step to choose
 ALL_ROWS = {"warm_start_demonstrations": 1000, "max_steps": 0}
 # Each takes about as long as its domain's RL.
 SUPERVISED = {
     "referral_abuse_detection_v1": {"warm_start_epochs": 4, "warm_start_batch_size": 8},
-    "customer_service": {"warm_start_epochs": 1},
+    "customer_service": {"warm_start_epochs": 2},
 }
 SAMPLES = {"referral_abuse_detection_v1": 4, "customer_service": 2}
 
@@ -89,15 +110,14 @@ def measure_domain(study, domain, seed):
 
         def measure(folder):
             own = keys | tools | {"env": env}
-            if keys["max_steps"]:
-                # A run of its own, so that trials of other RL settings can borrow it.
-                start = folder.with_name(f"{domain}-warm_start-seed{seed}")
-                imitation = {key: own[key] for key in own if key not in RL_KEYS}
-                study.train(start, "demo", **imitation, max_steps=0, max_eval_tasks=4)
-                own["warm_start_from"] = str(start)
-            return history(study.train(folder, "demo", **own)) | scores(
-                run=folder, checkpoint="best"
-            )
+            imitation = {key: own[key] for key in own if key not in RL_KEYS} | NO_RL
+            if not keys["max_steps"]:
+                return scores(run=study.train(folder, "demo", **imitation).out)
+            # A run of its own, so that trials of other RL settings can borrow it.
+            start = folder.with_name(f"{domain}-warm_start-seed{seed}")
+            study.train(start, "demo", **imitation)
+            run = study.train(folder, "demo", **own, warm_start_from=str(start))
+            return history(run) | scores(run=folder, checkpoint="best")
 
         return study.result(f"{domain}-{name}-seed{seed}", {"recipe": "demo"} | keys, measure)
 
