@@ -83,7 +83,7 @@ NO_RL = {"max_steps": 0, "max_eval_tasks": 4}  # validation has no step to choos
 ALL_ROWS = {"warm_start_demonstrations": 1000, "max_steps": 0}
 # Each takes about as long as its domain's RL.
 SUPERVISED = {
-    "referral_abuse_detection_v1": {"warm_start_epochs": 4, "warm_start_batch_size": 8},
+    "referral_abuse_detection_v1": {"warm_start_epochs": 8, "warm_start_batch_size": 8},
     "customer_service": {"warm_start_epochs": 2},
 }
 SAMPLES = {"referral_abuse_detection_v1": 4, "customer_service": 2}
