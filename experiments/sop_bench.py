@@ -70,12 +70,15 @@ DOMAINS = {
     "customer_service": {
         "warm_start_demonstrations": 16,
         "warm_start_epochs": 5,
+        # With half the updates and half the rate, the model calls tools until the turn cap.
+        "warm_start_batch_size": 2,
+        "warm_start_learning_rate": 2e-3,
         "warm_start_policy": follow_branches,
         # An episode has up to ten tool calls.
         "global_batch_size": 8,
         "group_size": 4,
-        "max_steps": 6,
-        "val_every": 3,
+        "max_steps": 4,
+        "val_every": 2,
     },
 }
 RL_KEYS = (*RL, "max_steps", "val_every")
@@ -84,7 +87,7 @@ ALL_ROWS = {"warm_start_demonstrations": 1000, "max_steps": 0}
 # Each takes about as long as its domain's RL.
 SUPERVISED = {
     "referral_abuse_detection_v1": {"warm_start_epochs": 8, "warm_start_batch_size": 8},
-    "customer_service": {"warm_start_epochs": 2},
+    "customer_service": {"warm_start_epochs": 1},
 }
 SAMPLES = {"referral_abuse_detection_v1": 4, "customer_service": 2}
 
