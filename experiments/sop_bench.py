@@ -77,8 +77,8 @@ DOMAINS = {
         # An episode has up to ten tool calls.
         "global_batch_size": 8,
         "group_size": 4,
-        "max_steps": 4,
-        "val_every": 2,
+        "max_steps": 12,
+        "val_every": 6,
     },
 }
 RL_KEYS = (*RL, "max_steps", "val_every")
