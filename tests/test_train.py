@@ -2,6 +2,7 @@ import os
 import re
 import signal
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import jax
@@ -12,9 +13,11 @@ from orbax.checkpoint import Checkpointer, PyTreeCheckpointer
 from random_models import flat
 
 from mtrl_jax import RunError, UserError, field_reward, read_episodes, report, train
+from mtrl_jax.engines.learner import Learner
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.imports import import_object
+from mtrl_jax.jobs import warm_start
 
 
 def checkpoint(run, step):
@@ -127,6 +130,30 @@ def test_too_many_failures_save_and_stop_with_the_cause(quick):
     with pytest.raises(RunError, match="32 of 32 .* ZeroDivisionError"):
         train("tiny", "run", progress=False, reward=reward, save_every=10, **quick)
     assert sorted(os.listdir("run/checkpoints")) == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_an_interrupted_warm_start_goes_on_to_the_same_weights(monkeypatch, capsys):
+    keys = {"max_steps": 0, "max_eval_tasks": 1, "mlflow_experiment": None}
+    keys |= {"warm_start_demonstrations": 4, "warm_start_batch_size": 2, "warm_start_epochs": 2}
+    train("tiny", "whole", **keys)
+    step, calls = Learner.step, count(1)
+
+    def stop_in_the_fourth(*args):
+        if next(calls) == 4:
+            raise KeyboardInterrupt
+        return step(*args)
+
+    monkeypatch.setattr(Learner, "step", stop_in_the_fourth)
+    monkeypatch.setattr(warm_start, "SAVE_EVERY_S", 0)
+    with pytest.raises(KeyboardInterrupt):
+        train("tiny", "parts", **keys)
+    assert os.listdir("parts/warm_start/checkpoints") == ["3"]
+    train("tiny", "parts", resume=True)
+    assert "Resuming after update 3" in capsys.readouterr().err
+    assert next(calls) == 6  # three updates, the stop, and the last update
+    assert np.array_equal(checkpoint("whole", 0), checkpoint("parts", 0))
+    assert not Path("parts/warm_start").exists()
 
 
 def test_the_warm_start_survives_an_agent_that_is_down(quick, capsys):

@@ -29,6 +29,8 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.base = self.path / "base"
         """Where a model made from scratch keeps its shape and tokenizer."""
+        self.warm_start = self.path / "warm_start"
+        """Where an unfinished warm start keeps its checkpoint."""
         self._recipe, self._notes = self.path / "recipe.yaml", self.path / "run.json"
         self._metrics = self.path / "metrics.jsonl"
 

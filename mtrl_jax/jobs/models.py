@@ -11,6 +11,7 @@ import numpy as np
 
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.engines.checkpoints import Checkpoints
+from mtrl_jax.engines.learner import Learner
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.engines.sampler.batcher import Sampler
 from mtrl_jax.errors import UserError
@@ -136,6 +137,11 @@ class Subject:
 def restore_weights(run: RunFolder, step: int, weights: Weights) -> Weights:
     trainable, frozen = split_trainable(weights)
     return Checkpoints(run.path).restore(step, weights=trainable)["weights"] | frozen
+
+
+def restore_learner(learner: Learner, checkpoints: Checkpoints, step: int) -> None:
+    state = checkpoints.restore(step, weights=learner.trainable, optimizer=learner.optimizer_state)
+    learner.trainable, learner.optimizer_state = state["weights"], state["optimizer"]
 
 
 def saved_steps(run: RunFolder) -> list[int]:

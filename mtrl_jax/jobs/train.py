@@ -1,6 +1,7 @@
 """The training job: an optional warm start, then RL."""
 
 import logging
+import shutil
 import signal
 import threading
 import time
@@ -23,7 +24,7 @@ from mtrl_jax.jobs import metrics, runtime, warm_start
 from mtrl_jax.jobs.alarms import diagnose
 from mtrl_jax.jobs.batch import build_batch
 from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import restore_weights, saved_steps
+from mtrl_jax.jobs.models import restore_learner, restore_weights, saved_steps
 from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
 from mtrl_jax.jobs.report import report
 from mtrl_jax.recipe import Recipe, load_recipe
@@ -131,9 +132,7 @@ class Training:
         learner, saved = self.learner, saved_steps(self.folder)
         done = saved[-1] if saved else -1
         if hosts.gather(self.checkpoints.steps())[0]:
-            like = {"weights": learner.trainable, "optimizer": learner.optimizer_state}
-            state = self.checkpoints.restore(max(done, 0), **like)
-            learner.trainable, learner.optimizer_state = state["weights"], state["optimizer"]
+            restore_learner(learner, self.checkpoints, max(done, 0))
             self.display.say(f"Resuming after {f'step {done}' if saved else 'the warm start'}.")
         else:
             self._warm_start()
@@ -145,6 +144,7 @@ class Training:
         self.rows = [row for row in self.folder.metrics() if row["step"] <= done]
         if self.folder.is_writer:
             self.checkpoints.keep({0, *saved})
+            shutil.rmtree(self.folder.warm_start, ignore_errors=True)
         hosts.gather("the folder is cut back")
         return done
 
@@ -156,9 +156,12 @@ class Training:
         if not (updates := warm_start.count_updates(recipe, demonstrations)):
             return
         self.display.say(f"Warm start on {len(demonstrations)} demonstrations.")
-        losses = warm_start.imitate(recipe, learner, self.plan.objective, demonstrations)
+        partial = Checkpoints(self.folder.warm_start)
+        if saved := partial.steps():
+            self.display.say(f"Resuming after update {saved[-1]}.")
+        losses = warm_start.imitate(recipe, learner, self.plan.objective, demonstrations, partial)
         with self.display.bar("Warm start", updates):
-            for update, loss in enumerate(losses, 1):
+            for update, loss in losses:
                 self.display.update(update, f"loss {loss:.3f}")
                 if update % -(-updates // 50) == 0:
                     self.tracker.log_metrics(update, {"warm_start/loss": loss})

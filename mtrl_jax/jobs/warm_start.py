@@ -2,22 +2,27 @@
 
 import math
 import random
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
 from mtrl_jax.core.losses import Objective
 from mtrl_jax.core.sequences import episode_sequences
+from mtrl_jax.engines import hosts
+from mtrl_jax.engines.checkpoints import Checkpoints
 from mtrl_jax.engines.learner import Learner
 from mtrl_jax.errors import RunError, UserError
 from mtrl_jax.jobs.demonstrations import Conversation
-from mtrl_jax.jobs.models import Model
+from mtrl_jax.jobs.models import Model, restore_learner
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sample
 from mtrl_jax.seeds import derive_seed
 
 WARM_UP_SHARE = 0.05
+SAVE_EVERY_S = 120
 
 Demonstration = list[Sample]
 
@@ -46,11 +51,20 @@ def count_updates(recipe: Recipe, demonstrations: Sequence[Demonstration]) -> in
 
 
 def imitate(
-    recipe: Recipe, learner: Learner, objective: Objective, demonstrations: Sequence[Demonstration]
-) -> Iterator[float]:
-    """Yields each update's loss. The learning rate rises briefly, then falls to 0."""
-    updates = count_updates(recipe, demonstrations)
-    for update, batch in enumerate(_batches(recipe, demonstrations)):
+    recipe: Recipe,
+    learner: Learner,
+    objective: Objective,
+    demonstrations: Sequence[Demonstration],
+    checkpoints: Checkpoints,
+) -> Iterator[tuple[int, float]]:
+    """Yields the number and loss of each update after the last of `checkpoints`.
+
+    The learning rate rises briefly, then falls to 0.
+    """
+    if done := max(hosts.gather(checkpoints.steps())[0], default=0):
+        restore_learner(learner, checkpoints, done)
+    updates, saved_at = count_updates(recipe, demonstrations), time.monotonic()
+    for update, batch in islice(enumerate(_batches(recipe, demonstrations)), done, None):
         weight = 1 / sum(len(sample.ids) for samples in batch for sample in samples)
         sequences = [
             sequence
@@ -63,7 +77,13 @@ def imitate(
         )
         if result["update_skipped"]:
             raise RunError("The warm start's loss is not finite. Lower warm_start_learning_rate.")
-        yield result["loss"]
+        # Saving takes every process, so the leader's clock decides.
+        if hosts.gather(time.monotonic() - saved_at >= SAVE_EVERY_S)[0]:
+            checkpoints.save(update + 1, learner.trainable, learner.optimizer_state)
+            if hosts.is_leader():
+                checkpoints.keep({update + 1})
+            saved_at = time.monotonic()
+        yield update + 1, result["loss"]
 
 
 def _batches(
