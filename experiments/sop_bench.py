@@ -6,7 +6,8 @@ tools are replayed from the table of tasks through the maps in `experiments/repl
 
 The warm start imitates a few training rows, to teach the tool calls and the answer's format. RL
 then sees only rewards, and its step with the best validation success is scored. The supervised
-control imitates every training row for about as long as RL trains. Its settings are not tuned.
+control imitates every training row, for about as long as RL would train on the same machine. Its
+settings are not tuned.
 
 AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with
 another scorer, so it is no like-for-like comparison.
@@ -139,15 +140,12 @@ def measure_domain(study, domain, seed):
             return scores(model=str(study.train(folder, "demo", env=env, **tools).out / "base"))
         return scores(model=MODEL)
 
-    results = {
+    return {
         "plain": study.result(f"{domain}-baselines", ROLLOUTS, without_model),
         "base": study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base),
         "rl": trained("rl", RL | DOMAINS[domain]),
+        "supervised": trained("supervised", DOMAINS[domain] | ALL_ROWS | SUPERVISED[domain]),
     }
-    if not study.options.no_control:
-        keys = DOMAINS[domain] | ALL_ROWS | SUPERVISED[domain]
-        results["supervised"] = trained("supervised", keys)
-    return results
 
 
 def summarise(greedy, sampled):
@@ -165,9 +163,8 @@ def table(title, results):
         "Base model": results["base"]["trained"],
         "Warm start": results["rl"]["start"],
         "Warm start and RL": results["rl"]["trained"],
+        "Supervised on all rows": results["supervised"]["trained"],
     }
-    if "supervised" in results:
-        columns["Supervised on all rows"] = results["supervised"]["trained"]
     return [
         {f"{title}, %": measure}
         | {name: percent(*own[measure]) if measure in own else "" for name, own in columns.items()}
@@ -194,13 +191,10 @@ if __name__ == "__main__":
         __doc__,
         ("data", "the folder of domains"),
         ("--domain", f"only one of {', '.join(DOMAINS)}"),
-        ("--no-control", "leave out the supervised run, which takes as long as RL"),
         seeds=[0],
     )
     if study.options.domain not in (None, *DOMAINS):
         raise SystemExit(f"--domain must be one of {', '.join(DOMAINS)}.")
-    if study.options.no_control:
-        study.method += "\nThis page was written with `--no-control`, so it has no control."
     results = {
         f"{domain}, seed {seed}": measure_domain(study, domain, seed)
         for domain in ([study.options.domain] if study.options.domain else DOMAINS)

@@ -57,8 +57,7 @@ class Study:
         """`method` is the script's docstring: a title, then text. `arguments` are its own."""
         parser = argparse.ArgumentParser(description=method.splitlines()[0])
         for name, text in arguments:
-            action = "store_true" if name.startswith("--no-") else "store"
-            parser.add_argument(name, help=text, action=action)
+            parser.add_argument(name, help=text)
         parser.add_argument("--quick", action="store_true", help="toy sizes, to try the script")
         parser.add_argument("--seeds", type=int, nargs="+", help=f"default: {list(seeds)}")
         parser.add_argument("--out", type=Path, help="measure afresh, and keep everything here")

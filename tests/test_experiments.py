@@ -36,12 +36,12 @@ def test_quick_studies(name):
     assert "figure.png" in check_quick_mode(name)
 
 
-def test_quick_training_on_sop_bench(sop_bench):
-    page = check_quick_mode("sop_bench", sop_bench, "--domain", "referral_abuse_detection_v1")
-    assert "pass@4" in page and "Supervised on all rows" in page
-    domain = "--domain", "referral_abuse_detection_v1"
-    table = run_study("sop_bench", "--quick", sop_bench, *domain, "--no-control").stdout
-    assert "Warm start and RL" in table and "Supervised" not in table
+@pytest.mark.parametrize(
+    ("domain", "samples"), [("referral_abuse_detection_v1", 4), ("customer_service", 2)]
+)
+def test_quick_training_on_sop_bench(sop_bench, domain, samples):
+    page = check_quick_mode("sop_bench", sop_bench, "--domain", domain)
+    assert f"pass@{samples}" in page and "Supervised on all rows" in page
 
 
 def test_quick_table_gives_a_broken_domain_its_row(sop_bench, tiny_run):
