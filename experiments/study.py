@@ -232,4 +232,5 @@ def _hardware():
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
     precision = "with" if "avx512_bf16" in info else "without"
-    return f"{os.cpu_count()} cores of {name[1].strip() if name else 'a CPU'} {precision} bfloat16"
+    cores = f"{os.cpu_count()} cores of {name[1].strip() if name else 'a CPU'} {precision} bfloat16"
+    return cores + (f", as {jax.device_count()} devices" if jax.device_count() > 1 else "")
