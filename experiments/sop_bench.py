@@ -16,7 +16,7 @@ TSR and ECR are greedy, and pass@k is sampled at temperature 1, all on the test 
 is the training split's commonest answer. The predictor without tools is that of `mtrl check`, which
 leaves one out of all tasks. Brackets hold a 95% bootstrap interval over tasks. The test splits are
 small, and the intervals leave out how much one seed differs from another. Times leave out the
-training and scoring that an earlier attempt had finished.
+training that an earlier attempt had finished.
 """
 
 import json
