@@ -38,9 +38,22 @@ def exercise(placement):
     with closing(Sampler(SMALL, (), 256, placement)) as sampler:
         sampler.start(learner.weights)
         logprobs = asyncio.run(speak(sampler))
+        if placement.lanes > 1:
+            load_in_all_lanes_at_once(sampler, learner.weights)
     assert all(each.tokens_computed for each in sampler.decoders)
     learner.step(sequences, Objective(), 0.01)
     return learner, flat(gradient), np.array(logprobs)
+
+
+def load_in_all_lanes_at_once(sampler, weights):
+    """New arrays each time, and threads that switch often, so that a race between lanes shows."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for version in range(200):
+            sampler.start(jax.tree.map(np.array, weights), version)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def few_shapes(set_attribute):

@@ -62,12 +62,16 @@ class Placement:
     def put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.shardings(tree))
 
-    def copy_in_lane(self, tree: Any, index: int) -> Any:
-        """The copy that a lane's device already holds."""
+    def put_in_lanes(self, tree: Any) -> list[Any]:
+        """Each lane's own copy.
+
+        All at once, because JAX's list of an array's shards is spoilt if two threads ask first.
+        """
+        tree = self.put(tree)
         if self.lanes == 1:
-            return tree
-        lane = self.lane(index)
-        return jax.tree.map(lambda array: _reassemble(array, lane.sharding((), ())), tree)
+            return [tree]
+        shardings = [self.lane(index).sharding((), ()) for index in range(self.lanes)]
+        return [jax.tree.map(partial(_reassemble, sharding=own), tree) for own in shardings]
 
     @cache  # noqa: B019
     def jit(self, function: Callable[..., Any], *static: Any, donate: tuple[int, ...] = ()) -> Any:

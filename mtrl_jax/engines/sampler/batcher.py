@@ -26,7 +26,7 @@ class Sampler:
         self._placement = placement
         lanes = map(placement.lane, range(placement.lanes))
         self.decoders = [Decoder(config, stop_ids, capacity, lane) for lane in lanes]
-        self._loaded: list[tuple[Weights, int] | None] = [None] * placement.lanes
+        self._loaded: list[tuple[list[Weights], int] | None] = [None] * placement.lanes
         self._open: dict[Request, tuple[tuple[int, int], asyncio.Future[Sample]]] = {}
         self._changed = asyncio.Event()
         self._worker = ThreadPoolExecutor(placement.lanes, "mtrl-sampler")
@@ -41,7 +41,7 @@ class Sampler:
 
     def publish(self, weights: Weights, version: int) -> None:
         """Use these weights, and an empty cache, from the next step on. Episodes carry on."""
-        self._published = (self._placement.put(weights), version)
+        self._published = (self._placement.put_in_lanes(weights), version)
         self._patience = PATIENCE_S
 
     def expect(self, requests: int) -> None:
@@ -116,7 +116,7 @@ class Sampler:
     def _step(self, lane: int, requests: list[Request]) -> None:
         published, loaded, self._loaded[lane] = self._published, self._loaded[lane], None
         if published is not loaded:
-            self.decoders[lane].load(self._placement.copy_in_lane(published[0], lane), published[1])
+            self.decoders[lane].load(published[0][lane], published[1])
         if requests:
             self.decoders[lane].step(requests)
         self._loaded[lane] = published  # a failure may have spoilt the cache
