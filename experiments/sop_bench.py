@@ -78,7 +78,7 @@ DOMAINS = {
         # An episode has up to ten tool calls.
         "global_batch_size": 8,
         "group_size": 4,
-        "max_steps": 12,
+        "max_steps": 6,  # over an hour on two cores without bfloat16
         "val_every": 6,
     },
 }
