@@ -5,9 +5,9 @@ checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench). Prompts hold the
 tools are replayed from the table of tasks through the maps in `experiments/replay`.
 
 The warm start imitates a few training rows, to teach the tool calls and the answer's format. RL
-then sees only rewards, and its step with the best validation success is scored. The supervised
-control imitates every training row, for about as long as RL would train on the same machine. Its
-settings are not tuned.
+then sees only rewards, and its step with the best validation success is scored: step 0 is the warm
+start itself. The supervised control imitates every training row, for about as long as RL would
+train on the same machine. Its settings are not tuned.
 
 AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with
 another scorer, so it is no like-for-like comparison.
@@ -16,7 +16,8 @@ TSR and ECR are greedy, and pass@k is sampled at temperature 1, all on the test 
 is the training split's commonest answer. The predictor without tools is that of `mtrl check`, which
 leaves one out of all tasks. Brackets hold a 95% bootstrap interval over tasks. The test splits are
 small, and the intervals leave out how much one seed differs from another. Times leave out the
-training that an earlier attempt had finished.
+training that an earlier attempt had finished, but "Minutes of RL" counts every step, with its
+validation.
 """
 
 import json
@@ -174,11 +175,12 @@ def table(title, results):
 
 def gain(title, results):
     change, rl = results["rl"]["comparison"], results["rl"]
+    added = percent(change["difference"], *change["interval"])
     return {
         "Domain": title,
         "Train / val / test tasks": " / ".join(map(str, results["plain"]["splits"].values())),
         "Warm start's rows": rl["settings"]["warm_start_demonstrations"],
-        "TSR that RL adds, points": percent(change["difference"], *change["interval"]),
+        "TSR that RL adds, points": added if rl["step"] else "none: the start validated best",
         "Step scored": rl["step"],
         "Minutes of RL": round(rl["clock_s"][-1] / 60),
         "Alarms": ", ".join(f"`{code}`" for code in rl["alarms"]) or "none",
