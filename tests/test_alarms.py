@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 
 from mtrl_jax.jobs.alarms import diagnose
+from mtrl_jax.jobs.summaries import show_train
 from mtrl_jax.recipe import Recipe
 
 STEPS = 40
 RISING = np.linspace(0.4, 0.8, STEPS)
 
 
-def curves(seed=0, **changes):
+def curves(seed=0, steps=STEPS, **changes):
     """A healthy run's metrics with some replaced. `success` follows `reward` unless it is given."""
     noise = np.random.default_rng(seed).normal(0, 0.02, STEPS)
     reward = changes.pop("reward", RISING) + noise
@@ -27,7 +28,7 @@ def curves(seed=0, **changes):
     } | {name.replace("__", "/"): values for name, values in changes.items()}
     rows = [
         {"step": n + 1} | {k: float(np.broadcast_to(v, STEPS)[n]) for k, v in columns.items()}
-        for n in range(STEPS)
+        for n in range(steps)
     ]
     return {finding.code for finding in diagnose(Recipe(), rows)}
 
@@ -73,3 +74,25 @@ def test_healthy_and_solved_runs_raise_nothing(seed):
         curves(seed, analysis__batch_valid_ratio=0.3, analysis__zero_adv_solved_frac=0.6) == set()
     )
     assert curves(seed, reward=0.97, **solved) == set()
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_short_run_with_nothing_to_learn_from_is_named(steps):
+    flat = {"steps": steps, "analysis__batch_valid_ratio": 0}
+    assert curves(**flat) == {"no_signal"}
+    assert curves(**flat, training__num_trajectories=4) == set()
+    assert curves(**flat, analysis__zero_adv_solved_frac=0.6) == set()
+    assert curves(steps=steps, analysis__batch_valid_ratio=0.1) == set()
+
+
+@pytest.mark.parametrize("step", [19, 20])
+@pytest.mark.parametrize(
+    "metric", ["val/success_rate", "rollout/success_rate", "rollout/reward/mean"]
+)
+def test_the_summary_says_what_no_alarm_could_show(capsys, step, metric):
+    rows = [{"step": step, metric: 0.5}]
+    show_train({"metrics": rows, "findings": [], "usage": {}, "out": "run", "mlflow_uri": None})
+    printed = capsys.readouterr().out
+    assert "No alarms." in printed
+    assert ("too short" in printed) == (step == 19)
+    assert ("no independent score" in printed) == ("success" not in metric)

@@ -15,6 +15,7 @@ WINDOW = 5
 """Steps that make "at the start" and "lately"."""
 NEAR_CEILING = 0.9
 ENOUGH_ROLLOUTS = 32
+STEPS_TO_STALL = 4 * WINDOW
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class History:
     @property
     def steps(self) -> int:
         return len(self.series("rollout/reward/mean"))
+
+    @property
+    def enough_rollouts(self) -> bool:
+        """For a share of them to mean something."""
+        played = self.series("training/num_trajectories").sum()
+        return self.steps >= WINDOW or played >= ENOUGH_ROLLOUTS
 
     @property
     def solved(self) -> bool:
@@ -112,7 +119,7 @@ def reward_hacking(run: History) -> Iterator[Finding]:
 
 def stalled(run: History) -> Iterator[Finding]:
     reward, scale = run.series("rollout/reward/mean"), run.reward_scale
-    if len(reward) < 4 * WINDOW or run.solved:
+    if len(reward) < STEPS_TO_STALL or run.solved:
         return
     stretch = max(2 * WINDOW, len(reward) // 4)
     overall = Change.between(reward[:stretch], reward[-stretch:])
@@ -137,14 +144,16 @@ def stalled(run: History) -> Iterator[Finding]:
 
 
 def no_signal(run: History) -> Iterator[Finding]:
-    if run.steps < WINDOW or run.solved:
-        return
     flat = 1 - run.lately("analysis/batch_valid_ratio")
+    # A few poor batches can be luck, but a run that has had nothing at all to learn from is not.
+    never_any = flat == 1 and run.enough_rollouts
+    if run.solved or not (run.steps >= WINDOW or never_any):
+        return
     if (unsolved := flat - run.lately("analysis/zero_adv_solved_frac")) > 0.5:
         yield Finding(
             "warning",
             "no_signal",
-            f"In the last {WINDOW} steps, {flat:.0%} of groups had no advantage to learn from, and "
+            f"{flat:.0%} of recent groups had no advantage to learn from, and "
             f"{unsolved:.0%} had none although they did not succeed. Raise group_size, give "
             "partial credit, or strengthen the warm start.",
         )
@@ -183,9 +192,8 @@ def budgets(run: History) -> Iterator[Finding]:
         "turn_cap": (0.10, "ran out of turns", f"max_turns ({recipe.max_turns})"),
         "context_full": (0.05, "filled the context", "max_sequence_length"),
     }
-    enough = run.steps >= WINDOW or run.series("training/num_trajectories").sum() >= ENOUGH_ROLLOUTS
     for code, (limit, fate, key) in limits.items():
-        if (share := run.lately(f"rollout/{code}_frac")) > limit and enough:
+        if (share := run.lately(f"rollout/{code}_frac")) > limit and run.enough_rollouts:
             advice = f"Read some: unless the policy is looping, raise {key}."
             yield Finding("warning", code, f"{share:.0%} of recent rollouts {fate}. {advice}")
 
@@ -258,3 +266,11 @@ ALARMS: Sequence[Callable[[History], Iterator[Finding]]] = (
 def diagnose(recipe: Recipe, rows: Sequence[Metrics]) -> list[Finding]:
     """The alarms that stand after the last of `rows`."""
     return [finding for alarm in ALARMS for finding in alarm(History(recipe, rows))]
+
+
+def blind_spots(rows: Sequence[Metrics]) -> Iterator[str]:
+    """What no alarm could have shown in this run."""
+    if rows and rows[-1]["step"] < STEPS_TO_STALL:
+        yield f"This run is too short for some alarms: a flat reward takes {STEPS_TO_STALL} steps."
+    if not any("val/success_rate" in row or "rollout/success_rate" in row for row in rows):
+        yield "This run has no independent score, so a hacked reward would not show."

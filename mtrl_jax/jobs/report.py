@@ -15,7 +15,7 @@ from mtrl_jax.engines.episode_files import read_episodes
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.errors import UserError
 from mtrl_jax.files import write_text
-from mtrl_jax.jobs.alarms import History, diagnose
+from mtrl_jax.jobs.alarms import History, blind_spots, diagnose
 from mtrl_jax.jobs.metrics import best_step, flatten, succeeded
 from mtrl_jax.records import Episode, Metrics
 
@@ -96,6 +96,7 @@ def _summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]
         "best_step": best,
         "best_success": None if best is None else float(history.series("val/success_rate").max()),
         "findings": list(map(vars, standing)),
+        "blind_spots": list(blind_spots(rows)),
         "passed_findings": [
             f for code, f in passed.items() if code not in {s.code for s in standing}
         ],

@@ -10,6 +10,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from mtrl_jax.jobs.alarms import blind_spots
 from mtrl_jax.jobs.display import Display
 from mtrl_jax.records import Finding
 
@@ -35,7 +36,7 @@ def show_train(result: Result) -> None:
             for title, (key, form) in measures.items()
         ]
         out.table(_table(header, lines))
-    _show_findings(out, result["findings"], "No alarms.")
+    _show_alarms(out, result["findings"], blind_spots(rows))
     if usage := result["usage"]:
         counts = (
             f"{usage[f'usage/{kind}_tokens']:,} {kind}"
@@ -111,7 +112,7 @@ def show_report(result: Result) -> None:
     for run in result["runs"]:
         success = " to ".join(map(_percent, run["success"] or [None]))
         out.say(f"{run['name']}: {run['steps']} steps, held-out success {success}", "bold")
-        _show_findings(out, run["findings"], "No alarms.")
+        _show_alarms(out, run["findings"], run["blind_spots"])
     out.say(f"Report: {result['report']}")
 
 
@@ -162,6 +163,12 @@ def _scorecard_lines(card: Result) -> dict[str, str]:
         },
         "failed rollouts": f"{card['failed_rollouts']} of {card['rollouts']}",
     }
+
+
+def _show_alarms(out: Display, findings: Sequence[Result], unseen: Iterable[str]) -> None:
+    _show_findings(out, findings, "No alarms.")
+    for blind_spot in unseen:
+        out.say(blind_spot)
 
 
 def _show_findings(out: Display, findings: Sequence[Mapping[str, Any]], otherwise: str) -> None:
