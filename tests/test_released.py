@@ -1,0 +1,95 @@
+"""What a release gave users keeps working. Add to `released/`, and never change what is there."""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import mtrl_jax
+from mtrl_jax.cli import mtrl
+from mtrl_jax.recipe import load_recipe
+
+RELEASED = Path(__file__).parent / "released"
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+
+
+def parameters(function):
+    """Those that can be given by position, in order; by keyword only; and that must be given."""
+    found = inspect.signature(function).parameters.values()
+    named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return {
+        "positional": [p.name for p in named if p.kind != p.KEYWORD_ONLY],
+        "keyword": [p.name for p in named if p.kind == p.KEYWORD_ONLY],
+        "required": [p.name for p in named if p.default is p.empty],
+    }
+
+
+def checkpoint_shapes(folder):
+    leaves = json.loads((folder / "_METADATA").read_text())["tree_metadata"].values()
+    return {
+        "/".join(part["key"] for part in leaf["key_metadata"]): leaf["value_metadata"][
+            "write_shape"
+        ]
+        for leaf in leaves
+        if "write_shape" in leaf["value_metadata"]
+    }
+
+
+@pytest.mark.parametrize("name", INTERFACE["functions"])
+def test_released_calls_still_bind(name):
+    then, now = INTERFACE["functions"][name], parameters(getattr(mtrl_jax, name))
+    assert now["positional"][: len(then["positional"])] == then["positional"]
+    assert set(then["keyword"]) <= {*now["positional"], *now["keyword"]}
+    assert set(now["required"]) <= set(then["required"])
+
+
+def test_released_exceptions_remain():
+    assert all(issubclass(getattr(mtrl_jax, n), BaseException) for n in INTERFACE["exceptions"])
+
+
+@pytest.mark.parametrize("name", INTERFACE["commands"])
+def test_released_flags_remain(name):
+    flags = {flag for parameter in mtrl.commands[name].params for flag in parameter.opts}
+    assert set(INTERFACE["commands"][name]) <= flags
+
+
+def test_a_released_recipe_keeps_every_key():
+    path = RELEASED / "run/recipe.yaml"
+    stored = yaml.safe_load(path.read_text())
+    del stored["format_version"]
+    assert stored.items() <= load_recipe(path).plain().items()
+
+
+def test_released_episodes_open():
+    ((first, second),) = mtrl_jax.read_episodes(RELEASED / "run/episodes/train-000001.jsonl")
+    assert first.task == second.task and first.tool_results[0].name == "get_order"
+    assert mtrl_jax.parse_answer(first.final_text).keys() == {"decision"}
+    for turn in first.turns:
+        assert [len(turn.sample.prompt_ids), len(turn.sample.ids)] == list(turn.token_counts)
+
+
+def test_a_released_recording_replays():
+    def price(item: str) -> int:
+        """What an item costs."""
+
+    (tool,) = mtrl_jax.replay_tools([price], RELEASED / "recording.jsonl")
+    assert tool.run({"item": "tea"}) == 3
+    with pytest.raises(ValueError, match="gold"):
+        tool.run({"item": "gold"})
+
+
+def test_a_released_run_resumes(tiny_run):
+    """Weights are not stored, so `tiny_run` lends some with the released names and shapes."""
+    released = json.loads((RELEASED / "checkpoint_shapes.json").read_text())
+    assert checkpoint_shapes(tiny_run / "checkpoints/0") == released
+    run = Path(shutil.copytree(RELEASED / "run", "run"))
+    shutil.copytree(tiny_run / "base", run / "base")
+    for step in "01":
+        shutil.copytree(tiny_run / "checkpoints/0", run / "checkpoints" / step)
+    stored = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
+    result = mtrl_jax.train("tiny", run, resume=True, max_steps=2, progress=False)
+    assert result.metrics[:2] == stored and result.metrics[2]["step"] == 2
+    assert mtrl_jax.report(run)["runs"][0]["steps"] == 2
