@@ -59,7 +59,7 @@ def train(
     process_id: int | None,
     **options: Any,
 ) -> None:
-    """Warm start, then RL. RECIPE is a YAML file, demo, tiny or qwen3-4b."""
+    """Train by RL. RECIPE is a YAML file, demo, tiny, smollm2 or qwen3-4b."""
     keys = _keys(overrides)
 
     def job() -> dict[str, Any]:
@@ -70,7 +70,7 @@ def train(
     elif (processes, process_id) != (None, None):
         raise UserError("--processes and --process-id need --coordinator.")
     else:
-        _finish("train", as_json, job)
+        sys.exit(int(_finish("train", as_json, job)["is_stuck"]))
 
 
 @mtrl.command("eval")

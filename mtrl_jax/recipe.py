@@ -23,8 +23,15 @@ from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.files import MEGABYTE, read_text
 from mtrl_jax.records import Sampling
 
-FORMAT_VERSION = 1
-BUILT_IN = Path(__file__).parent / "recipes"
+FORMAT_VERSION = 2
+VERSION_1_DEFAULTS = {
+    "answer_format": "tags",
+    "task_order": "shuffled",
+    "max_update_kl": 0.0,
+    "max_steps_without_signal": 0,
+}
+"""Where they differ from today's, so that a recipe of format 1 runs as it did."""
+BUILT_IN = {path.stem: path for path in (Path(__file__).parent / "recipes").glob("*.yaml")}
 SCRATCH = "scratch"
 """The `model_name_or_path` of a small new model."""
 PYTHON_OBJECT = "<Python object>"
@@ -72,6 +79,7 @@ class Recipe(BaseModel):
     dataset: str | None = None
     reward: Code | None = None
     scorer: Code | None = None
+    answer_format: Literal["auto", "tool", "tags"] = "auto"
     replay_file: str | None = None
     split_seed: NonNegativeInt = 0
     val_fraction: Share = 0.15
@@ -89,8 +97,10 @@ class Recipe(BaseModel):
 
     global_batch_size: PositiveInt = 128
     group_size: PositiveInt = 8
+    task_order: Literal["stratified", "shuffled"] = "stratified"
     max_epochs: PositiveInt = 1
     max_steps: NonNegativeInt = 50
+    max_steps_without_signal: NonNegativeInt = 3
     advantage_method: Code = "group_based"
     advantage_normalization: bool = True
     gamma: Share = 1.0
@@ -101,6 +111,7 @@ class Recipe(BaseModel):
     kl_coef: NonNegativeFloat = 0.0
     entropy_coef: NonNegativeFloat = 0.0
     learning_rate: NonNegativeFloat = 4e-5
+    max_update_kl: NonNegativeFloat = 0.01
     adam_beta1: Beta = 0.9
     adam_beta2: Beta = 0.95
     adam_eps: PositiveFloat = 1e-8
@@ -161,21 +172,29 @@ class Recipe(BaseModel):
 def load_recipe(source: "str | Path | Mapping[str, Any] | Recipe", /, **overrides: Any) -> Recipe:
     """A recipe from a built-in name, a YAML file or a mapping, with `overrides` on top."""
     if isinstance(source, Recipe | Mapping):
-        return Recipe().updated(**dict(source) | overrides)
-    path = Path(source).expanduser()
-    names = [file.stem for file in BUILT_IN.glob("*.yaml")]
-    if str(source) in names:
-        path = BUILT_IN / f"{source}.yaml"
-    elif not path.is_file():
+        return _validate(_anchor(dict(source), Path.cwd()), "").updated(**overrides)
+    path = BUILT_IN.get(str(source), Path(source).expanduser())
+    if not path.is_file():
         raise UserError(
             f"'{source}' is neither a recipe file nor a built-in recipe. "
-            + suggest(str(source), names)
+            + suggest(str(source), BUILT_IN)
         )
     keys = _parse_yaml(read_text(path, limit=MEGABYTE), str(path))
     if not isinstance(keys, dict):
         raise UserError(f"{path} should hold lines of the form 'key: value'.")
     keys = _anchor({str(key): value for key, value in keys.items()}, path.parent, Path.cwd())
     return _validate(keys, f"{path}: ").updated(**overrides)
+
+
+def is_built_in(source: object) -> bool:
+    return isinstance(source, str | Path) and str(source) in BUILT_IN
+
+
+def with_current_defaults(plain: Mapping[str, Any]) -> dict[str, Any]:
+    """What the source of a stored `Recipe.plain()` would give today, had nobody edited it."""
+    former = VERSION_1_DEFAULTS if plain.get("format_version") == 1 else {}
+    unset = {key for key, default in former.items() if plain.get(key, default) == default}
+    return Recipe().plain() | {key: value for key, value in plain.items() if key not in unset}
 
 
 def parse_overrides(arguments: tuple[str, ...] | list[str]) -> dict[str, Any]:
@@ -220,6 +239,8 @@ def _parse_yaml(text: str, where: str) -> Any:
 def _validate(keys: dict[str, Any], where: str) -> Recipe:
     if isinstance(version := keys.get("format_version"), int) and version > FORMAT_VERSION:
         raise UserError(f"{where}format_version {version} needs a newer mtrl_jax. Upgrade it.")
+    if version == 1:
+        keys = VERSION_1_DEFAULTS | keys | {"format_version": FORMAT_VERSION}
     for key, value in keys.items():
         if key not in Recipe.model_fields:
             raise UserError(f"{where}Unknown key '{key}'. {suggest(key, Recipe.model_fields)}")

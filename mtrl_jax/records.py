@@ -89,6 +89,8 @@ class ToolResult:
     is_error: bool = False
     started: float = 0.0
     ended: float = 0.0
+    is_final: bool = False
+    """Whether this call ended the episode."""
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,9 @@ class Episode:
 
     @property
     def final_text(self) -> str:
+        """The output of the tool that ended the episode, or else the last reply's text."""
+        if final := [result.output for result in self.tool_results if result.is_final]:
+            return final[0]
         return (self.turns[-1].reply.get("content") or "") if self.turns else ""
 
     @property

@@ -12,11 +12,14 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.errors import UserError
+from mtrl_jax.jobs.hub import find_model
 from mtrl_jax.jobs.scratch import TEMPLATE
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sample
@@ -24,6 +27,15 @@ from mtrl_jax.rollouts.policies import ModelPolicy
 from mtrl_jax.rollouts.service import Rollouts, find_agent
 
 ROOT = Path(__file__).parents[1]
+GRANITE = "ibm-granite/granite-4.0-350m"
+
+
+def downloaded(hub_name):
+    """A real model's folder. Tests download nothing."""
+    try:
+        return find_model(hub_name)[0]
+    except UserError:
+        pytest.skip(f"{hub_name} has not been downloaded")
 
 
 def byte_tokenizer(template=TEMPLATE):

@@ -5,10 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import GRANITE, downloaded
 from random_models import REFERENCE, SHAPE, SMALL, plain_logits, write_reference_model
 
 from mtrl_jax import UserError
-from mtrl_jax.jobs.hub import find_model
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.decoding import Draws, draw
 from mtrl_jax.model.huggingface import load_config, load_params, merge_lora
@@ -16,6 +16,7 @@ from mtrl_jax.model.logprobs import target_logprobs
 from mtrl_jax.model.placement import Placement
 
 LLAMA = SHAPE | {"model_type": "llama"}
+HYBRID = {"model_type": "granitemoehybrid"}
 
 
 def logits_from(folder, tokens):
@@ -38,7 +39,9 @@ def both_sides(hidden, head, temperature=1.0, top_p=1.0, **config):
 
 
 @pytest.mark.parametrize(
-    ("name", "shards"), [("llama", 1), ("llama3", 3), ("qwen2", 1), ("qwen3", 2)]
+    ("name", "shards"),
+    [("llama", 1), ("llama3", 3), ("qwen2", 1), ("qwen3", 2)]
+    + [("granite3", 1), ("granite4", 2), ("granite4_nope", 1)],
 )
 def test_logits_match_transformers(tmp_path, name, shards):
     reference = write_reference_model(tmp_path, name, shards)
@@ -46,13 +49,13 @@ def test_logits_match_transformers(tmp_path, name, shards):
     assert np.abs(logits - reference["every_fourth_logits"]).max() < 1e-4
 
 
-def test_logits_of_the_real_smollm2():
-    try:
-        folder, _ = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    except UserError:
-        pytest.skip("SmolLM2 has not been downloaded")
-    reference = json.loads((REFERENCE / "smollm2.json").read_text())
-    logits = logits_from(folder, reference["tokens"])[:, ::1000]
+@pytest.mark.parametrize(
+    ("name", "hub_name"),
+    [("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("granite_350m", GRANITE)],
+)
+def test_logits_of_real_models(name, hub_name):
+    reference = json.loads((REFERENCE / f"{name}.json").read_text())
+    logits = logits_from(downloaded(hub_name), reference["tokens"])[:, ::1000]
     assert np.abs(logits - reference["every_1000th_logit"]).max() < 1e-3
 
 
@@ -67,7 +70,14 @@ def test_llama3_rope_in_both_layouts():
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"rope_scaling": {"type": "yarn"}}, "yarn"), ({"model_type": "qwen3_moe"}, "qwen3_moe")],
+    [
+        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        (HYBRID, "Mamba"),
+        (HYBRID | {"layer_types": ["attention", "mamba"]}, "Mamba"),
+        (HYBRID | {"layer_types": ["full_attention", "linear_attention"]}, "Mamba"),
+        (HYBRID | {"layer_types": ["attention"] * 2, "num_local_experts": 4}, "experts"),
+    ],
 )
 def test_unknown_models_are_refused(change, cause):
     with pytest.raises(UserError, match=cause):

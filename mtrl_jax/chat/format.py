@@ -48,7 +48,10 @@ class ChatFormat:
         has_template = bool(tokenizer.chat_template)
         template = tokenizer.get_chat_template(tools=[]) if has_template else PLAIN_TEMPLATE
         tokenizer.chat_template = template
-        if not (tool_format := self._probe_tool_format()):
+        tool_format = self._probe_tool_format()
+        self.knows_tools = bool(tool_format) and not template.startswith(TOOLS_PREAMBLE)
+        """Whether the template came with tools, rather than got them from us."""
+        if not tool_format:
             tokenizer.chat_template, tool_format = TOOLS_PREAMBLE + template, FORMATS[0]
         self.tool_format: ToolFormat = tool_format
         question = {"role": "user", "content": "?"}

@@ -26,6 +26,16 @@ def group_based(rewards: Array, token_counts: Array, *, normalize: bool) -> Arra
     return _standardize(rewards.sum(-1), token_counts.any(-1), normalize)
 
 
+def max_likelihood(rewards: Array, token_counts: Array) -> Array:
+    """MaxRL (Tajwar et al. 2026), with rewards counted from the group's worst. [N, T] -> [N].
+
+    It climbs the log of each task's success rate, so a rare success outweighs many common ones.
+    """
+    totals, present = rewards.sum(-1), token_counts.any(-1)
+    centered = _center(totals, present)
+    return centered / (1e-6 - centered.min())
+
+
 def rloo(rewards: Array, token_counts: Array) -> Array:
     """RLOO (Ahmadian et al. 2024): the baseline is the mean of the others. [N, T] -> [N]."""
     present = token_counts.any(-1)
@@ -78,7 +88,9 @@ def monte_carlo(rewards: Array, token_counts: Array, *, gamma: float) -> Array:
     return _returns(rewards, gamma)
 
 
-_PER_GROUP: list[Estimator] = [group_based, rloo, opo, grpo_passk, group_based_per_turn]
+_PER_GROUP: list[Estimator] = [
+    *(group_based, max_likelihood, rloo, opo, grpo_passk, group_based_per_turn)
+]
 _PER_BATCH: list[Estimator] = [gpg, reinforce_pp, reinforce_pp_baseline, monte_carlo]
 ESTIMATORS = {estimator.__name__: estimator for estimator in _PER_GROUP + _PER_BATCH}
 NEED_GROUPS = ESTIMATORS.keys() - {"reinforce_pp", "monte_carlo"}

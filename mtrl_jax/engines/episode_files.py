@@ -21,7 +21,8 @@ from mtrl_jax.records import (
     shared_length,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In version 1 no tool ended an episode, so tool results have no `is_final`."""
 
 
 def write_episodes(path: Path, groups: Sequence[Group]) -> None:

@@ -22,6 +22,8 @@ from mtrl_jax.core.packing import (
     walk,
 )
 from mtrl_jax.core.sequences import episode_sequences
+from mtrl_jax.engines import hosts
+from mtrl_jax.engines.movement import UpdateLimit, fit_to_bound, token_kl
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.rows import (
@@ -35,7 +37,10 @@ from mtrl_jax.model.rows import (
 from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.records import Sample
 
-STATISTICS = ("loss", "grad_norm", "clip_frac", "logprob_gap", "tokens_computed", "update_skipped")
+STATISTICS = (
+    *("loss", "grad_norm", "clip_frac", "logprob_gap", "tokens_computed"),
+    *("update_skipped", "update_kl", "update_scale"),
+)
 CPU_TILING, ACCELERATOR_TILING = (128, 256), (1024, 1024)
 """Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
 
@@ -101,6 +106,7 @@ class Learner:
         objective: Objective,
         learning_rate: float,
         temperature: float = 1.0,
+        limit: UpdateLimit | None = None,
     ) -> dict[str, float]:
         """One optimizer step. Without sequences, or if it is not finite, nothing changes."""
         if not sequences:
@@ -109,9 +115,10 @@ class Learner:
         trainable, state, norm, finite = self.placement.jit(apply_update, self.adam, donate=(2,))(
             self.trainable, self.optimizer_state, gradient, np.float32(learning_rate)
         )
-        applied = bool(finite) and bool(np.isfinite(sums["loss"]))
-        if applied:
-            self.trainable, self.optimizer_state = trainable, state
+        share = kl = 0.0
+        if applied := bool(finite) and bool(np.isfinite(sums["loss"])):
+            share, kl = self._fit(trainable, limit, temperature) if limit else (1.0, 0.0)
+            self.trainable, self.optimizer_state = self._toward(trainable, share), state
         return {
             "loss": sums["loss"],
             "grad_norm": float(norm),
@@ -119,23 +126,21 @@ class Learner:
             "logprob_gap": sums["logprob_gap"] / sums["targets"],
             "tokens_computed": sums["tokens"],
             "update_skipped": int(not applied),
+            "update_kl": kl,
+            "update_scale": share,
         }
 
     def gradient(
         self, sequences: Sequence[TrainingSequence], objective: Objective, temperature: float = 1.0
     ) -> tuple[Weights, dict[str, float]]:
         """The objective's gradient, and its sums. Every host is given all the sequences."""
-        count, heat = self.placement.lanes, np.float32(temperature)
-        shares = share_out(sequences, count * jax.process_count())
-        everyones = [self.pack(share) for share in shares]
-        lanes = everyones[count * jax.process_index() :][:count]
-        while any(row.depth > self._trunk_capacity for rows in lanes for row in all_rows(rows)):
-            self._trunk_capacity *= 2
+        lanes, tokens = self._lay_out(sequences)
         if objective.kl_coef and self.reference:
-            self._add_reference_logprobs(lanes, self.reference | self.frozen, heat)
+            for row, logprobs in self._row_logprobs(lanes, self.reference, temperature):
+                row.targets.reference_logprob[:] = logprobs
 
         trunk, totals = self._zeros()
-        fixed = objective, self.trainable, self.frozen, heat
+        fixed = objective, self.trainable, self.frozen, np.float32(temperature)
         self._compile(fixed, trunk, totals)
         for entering, _, padded in self._in_step(lanes):
             if entering:
@@ -145,23 +150,57 @@ class Learner:
                 jax.block_until_ready(totals)
                 totals = self._add_gradient(*fixed, padded, trunk, totals)
         gradient, sums = self.placement.total((totals.weights, totals.sums))
-        tokens = sum(len(row) for rows in everyones for row in all_rows(rows))
         return gradient, {name: float(value) for name, value in sums.items()} | {"tokens": tokens}
 
     def pack(self, sequences: Sequence[TrainingSequence]) -> list[Row]:
         return pack(sequences, self.row_length)
 
-    def _add_reference_logprobs(self, lanes: Lanes, weights: Weights, heat: np.float32) -> None:
-        trunk, _ = self._zeros()
+    def _lay_out(self, sequences: Sequence[TrainingSequence]) -> tuple[Lanes, int]:
+        """This host's rows, and the number of tokens in those of all hosts."""
+        count = self.placement.lanes
+        packed = [self.pack(share) for share in share_out(sequences, count * jax.process_count())]
+        lanes = packed[count * jax.process_index() :][:count]
+        while any(row.depth > self._trunk_capacity for rows in lanes for row in all_rows(rows)):
+            self._trunk_capacity *= 2
+        return lanes, sum(len(row) for rows in packed for row in all_rows(rows))
+
+    def _fit(self, updated: Weights, limit: UpdateLimit, temperature: float) -> tuple[float, float]:
+        """The share of the way to `updated` that stays within the limit, and the KL there."""
+        lanes, _ = self._lay_out(limit.sequences)
+        targets = sum(len(sequence.targets.source) for sequence in limit.sequences)
+        before = None
+        if not limit.is_on_policy:
+            before = [old for _, old in self._row_logprobs(lanes, self.trainable, temperature)]
+
+        def kl_at(share: float) -> float:
+            after = self._row_logprobs(lanes, self._toward(updated, share), temperature)
+            total = sum(
+                token_kl(before[index] if before else row.targets.sampling_logprob, new).sum()
+                for index, (row, new) in enumerate(after)
+            )
+            return float(sum(hosts.gather(total))) / targets
+
+        return fit_to_bound(kl_at, limit)
+
+    def _toward(self, updated: Weights, share: float) -> Weights:
+        if share == 1:
+            return updated
+        return self.placement.jit(_interpolate)(self.trainable, updated, np.float32(share))
+
+    def _row_logprobs(
+        self, lanes: Lanes, trainable: Weights, temperature: float
+    ) -> Iterator[tuple[Row, np.ndarray]]:
+        """Each row, with the log-probs of its targets."""
+        weights, (trunk, _) = trainable | self.frozen, self._zeros()
         for entering, rows, padded in self._in_step(lanes):
             if entering:
                 trunk = self._push(weights, padded, trunk)
-                continue
-            results = np.asarray(self._logprobs(weights, heat, padded, trunk)).reshape(
-                len(rows), -1
-            )
-            for row, logprobs in zip(rows, results, strict=True):
-                row.targets.reference_logprob[:] = logprobs[: len(row.targets.source)]
+            elif any(len(row.targets.source) for row in rows):
+                results = self._logprobs(weights, np.float32(temperature), padded, trunk)
+                by_lane = np.asarray(results).reshape(len(rows), -1)
+                for row, logprobs in zip(rows, by_lane, strict=True):
+                    if row is not _BLANK:
+                        yield row, logprobs[: len(row.targets.source)]
 
     def _in_step(self, lanes: Lanes) -> Iterator[tuple[bool, list[Row], PaddedRow]]:
         """All lanes run the same program, so a lane whose next move differs gets a blank row."""
@@ -199,6 +238,10 @@ class Learner:
 
 def _initial_state(adam: Adam, trainable: Weights) -> Any:
     return adam.transform().init(trainable)
+
+
+def _interpolate(old: Weights, new: Weights, share: Array) -> Weights:
+    return jax.tree.map(lambda start, end: start + share * (end - start), old, new)
 
 
 def apply_update(

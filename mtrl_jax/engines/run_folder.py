@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from mtrl_jax.engines.episode_files import write_episodes
+from mtrl_jax.engines.episode_files import read_episodes, write_episodes
 from mtrl_jax.errors import UserError
 from mtrl_jax.files import read_json_object, read_text, write_text
 from mtrl_jax.recipe import Recipe, load_recipe
@@ -117,7 +117,12 @@ class RunFolder:
 
     def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
         if self.is_writer:
-            write_episodes(self.path / "episodes" / f"{kind}-{step:06}.jsonl", groups)
+            write_episodes(self._episodes(kind, step), groups)
+
+    def episodes(self, kind: str, step: int) -> Sequence[Group]:
+        """None if the step has none, or they were deleted to save space."""
+        path = self._episodes(kind, step)
+        return read_episodes(path) if path.exists() else []
 
     def cut_back(self, step: int) -> None:
         """Forget the steps after `step`, which a resume is about to run again."""
@@ -127,6 +132,9 @@ class RunFolder:
         for path in self.path.glob("episodes/*-[0-9]*.jsonl") if self.is_writer else ():
             if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
                 path.unlink()
+
+    def _episodes(self, kind: str, step: int) -> Path:
+        return self.path / "episodes" / f"{kind}-{step:06}.jsonl"
 
     def _write(self, path: Path, text: str) -> None:
         if self.is_writer:

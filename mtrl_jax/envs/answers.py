@@ -8,6 +8,7 @@ from mtrl_jax.envs.values import canonical, to_json
 from mtrl_jax.records import Episode, Reward, Score
 
 OPEN, CLOSE = "<final_output>", "</final_output>"
+SUBMIT = "submit"
 NO_ANSWER_REWARD = -0.1
 
 
@@ -33,9 +34,20 @@ def parse_answer(text: str) -> dict[str, Any] | None:
     return answer if isinstance(answer, dict) else None
 
 
+def read_answer(episode: Episode) -> dict[str, Any] | None:
+    """The answer in `final_text`, or in the last `submit` call of an agent with its own tools."""
+    if (answer := parse_answer(episode.final_text)) is not None:
+        return answer
+    calls = (call for turn in episode.turns for call in turn.reply.get("tool_calls", ()))
+    given = (call["function"]["arguments"] for call in calls if call["function"]["name"] == SUBMIT)
+    answers = (parse_answer(OPEN + arguments + CLOSE) or {} for arguments in given)
+    # A call that holds no field of the answer belongs to some other tool of that name.
+    return [None, *(found for found in answers if found.keys() & episode.task.labels.keys())][-1]
+
+
 def exact_score(episode: Episode) -> Score:
     """Success when every labelled field matches by value, after trimming and case folding."""
-    answer = parse_answer(episode.final_text)
+    answer = read_answer(episode)
     fields = {
         name: answer is not None and name in answer and canonical(answer[name]) == canonical(label)
         for name, label in episode.task.labels.items()

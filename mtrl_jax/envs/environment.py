@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from mtrl_jax.envs.answers import answer_request, exact_score, field_reward
+from mtrl_jax.envs import submit
+from mtrl_jax.envs.answers import SUBMIT, answer_request, exact_score, field_reward
 from mtrl_jax.envs.tools import Tool, as_tool
 from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.records import Episode, Finding, Message, Task
@@ -60,6 +61,8 @@ class Environment:
     findings: Sequence[Finding] = ()
     input_columns: Sequence[str] = ()
     """Set for an SOP folder: what was noticed while loading it, and the columns in its prompts."""
+    answer_schemas: submit.FieldSchemas | None = None
+    """Set by a job whose `answer_format` is `tool`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tasks, Mapping):
@@ -81,9 +84,16 @@ class Environment:
         parts: Any = self.tasks.values() if isinstance(self.tasks, Mapping) else [self.tasks]
         return [task for part in parts for task in part]
 
-    def opening(self, task: Task) -> list[Message]:
+    def submit_tool(self, task: Task, own_tools: Collection[str] = ()) -> Tool | None:
+        """The tool that takes the task's answer. None with tags, or if its name is taken."""
+        if self.answer_schemas is None or not task.labels or SUBMIT in own_tools:
+            return None
+        return submit.submit_tool(task.labels, self.answer_schemas)
+
+    def opening(self, task: Task, own_tools: Collection[str] = ()) -> list[Message]:
         """The messages that an episode starts with."""
         request = answer_request(task.labels) if task.labels else ""
+        request = submit.REQUEST if self.submit_tool(task, own_tools) else request
         system = "\n\n".join(part for part in (self.instructions.strip(), request) if part)
         user = {"role": "user", "content": task.prompt}
         return [{"role": "system", "content": system}, user] if system else [user]

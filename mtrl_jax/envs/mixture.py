@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,9 +10,11 @@ from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
+from mtrl_jax.envs.answers import format_answer
 from mtrl_jax.envs.builtin import BUILT_IN
 from mtrl_jax.envs.environment import SPLITS, Environment
 from mtrl_jax.envs.sop import licence_findings, load_sop
+from mtrl_jax.envs.submit import field_schemas
 from mtrl_jax.envs.tables import read_table
 from mtrl_jax.errors import UserError, describe, suggest
 from mtrl_jax.imports import import_function, import_object
@@ -26,6 +29,7 @@ class Mixture:
     def __init__(self, weights: Mapping[Any, Any], recipe: Recipe) -> None:
         self.parts: dict[str, Environment] = {}
         self.weights: dict[str, float] = {}
+        self._stratifies = recipe.task_order == "stratified"
         self._splits: dict[str, dict[str, list[Task]]] = {}
         for source, weight in weights.items():
             with suppress(TypeError, ValueError):
@@ -34,14 +38,19 @@ class Mixture:
                 raise UserError(f"env: the weight of {source} should be a number above 0.")
             name = _name(source)
             name += f"_{len(self.parts) + 1}" if name in self.parts else ""
-            self.parts[name], self.weights[name] = (
-                _with_judges(_load(source, recipe), recipe),
-                weight,
-            )
-            splits = self.parts[name].split(
-                recipe.split_seed, recipe.val_fraction, recipe.test_fraction
-            )
+            part = _with_judges(_load(source, recipe), recipe)
+            splits = part.split(recipe.split_seed, recipe.val_fraction, recipe.test_fraction)
+            self.parts[name], self.weights[name] = part, weight
             self._splits[name] = {s: [replace(t, env=name) for t in splits[s]] for s in SPLITS}
+        self.ask_by(recipe.answer_format)
+
+    def ask_by(self, answer_format: str) -> None:
+        """Set how labelled tasks ask for their answers. Until a model settles `auto`, by tags."""
+        for name, part in self.parts.items():
+            schemas = (
+                field_schemas(self._splits[name]["train"]) if answer_format == "tool" else None
+            )
+            self.parts[name] = replace(part, answer_schemas=schemas)
 
     @classmethod
     def of_env(cls, recipe: Recipe) -> "Mixture":
@@ -91,7 +100,9 @@ class Mixture:
         self.require_training_tasks()
         tasks = self._splits[name]["train"]
         for epoch in count():
-            yield from random.Random(derive_seed(*purpose, epoch)).sample(tasks, len(tasks))
+            rng = random.Random(derive_seed(*purpose, epoch))
+            shuffled = rng.sample(tasks, len(tasks))
+            yield from _spread_labels(shuffled, rng) if self._stratifies else shuffled
 
 
 def load_environment(source: str | Path, /, **keys: Any) -> Environment:
@@ -108,6 +119,18 @@ def read_prompts(path: Path) -> list[Task]:
     for number in (number for number, row in table.items() if not row.get(column, "").strip()):
         raise UserError(f"{path}, row {number}: '{column}' is empty. Fill it in or delete the row.")
     return [Task(row[column], data=row) for row in table.values()]
+
+
+def _spread_labels(tasks: list[Task], rng: random.Random) -> list[Task]:
+    """Each answer's tasks evenly spaced, so that every batch holds the answers in proportion."""
+    by_answer = defaultdict(list)
+    for task in tasks:
+        by_answer[format_answer(task.labels)].append(task)
+    placed = []
+    for alike in by_answer.values():
+        offset = rng.random()
+        placed += [((index + offset) / len(alike), task) for index, task in enumerate(alike)]
+    return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
 
 
 def _load(source: Any, recipe: Recipe) -> Environment:

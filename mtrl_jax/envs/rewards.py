@@ -1,15 +1,20 @@
-"""Parts to build a reward from: a weighted sum, and a judge model."""
+"""Parts to build a reward from: a weighted sum, required steps, and a judge model."""
 
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from mtrl_jax.envs.answers import field_reward
 from mtrl_jax.envs.calling import call
+from mtrl_jax.envs.values import canonical, to_json
 from mtrl_jax.envs.verdicts import as_reward
 from mtrl_jax.errors import UserError
-from mtrl_jax.records import Episode, Reward
+from mtrl_jax.records import Episode, Reward, Task, ToolCall, ToolResult
 from mtrl_jax.web import Endpoint
+
+Steps = str | ToolCall | Sequence[str | ToolCall]
+STEPS_COMPONENT = "required_steps"
 
 JUDGE_PROMPT = """\
 You grade an AI agent's conversation by this rubric:
@@ -47,6 +52,40 @@ def weighted_reward(
         return Reward(totals if any(totals[:-1]) else totals[-1], components)
 
     return reward
+
+
+def required_steps(
+    steps: Steps | Callable[[Task], Steps], reward: Callable[[Episode], Any] = field_reward
+) -> Callable[[Episode], Awaitable[Reward]]:
+    """Half for the share of `steps` that were done, and half of `reward` once all of them are.
+
+    A step is a tool's name, or a `ToolCall` whose arguments must match too. It is done when the
+    call succeeded before the turn of the answer, so that the policy could read its result.
+    """
+
+    async def gated(episode: Episode) -> Reward:
+        needed = await call(steps, episode.task) if callable(steps) else steps
+        needed = [needed] if isinstance(needed, str | ToolCall) else needed
+        turns = len(episode.turns)
+        read = [r for r in episode.tool_results if not r.is_error and r.turn < turns - 1]
+        done = [any(_does(result, step) for result in read) for step in needed]
+        share = sum(done) / len(done) if done else 1.0
+        earned = as_reward(await call(reward, episode), turns)
+        # Skipping a step forfeits the pay, but escapes no penalty.
+        halves = [(value if all(done) else min(value, 0)) / 2 for value in earned.per_turn(turns)]
+        halves[-1] += share / 2
+        components = {**earned.components, STEPS_COMPONENT: share}
+        return Reward(halves if any(halves[:-1]) else halves[-1], components)
+
+    return gated
+
+
+def _does(result: ToolResult, step: str | ToolCall) -> bool:
+    step = ToolCall(step, {}) if isinstance(step, str) else step
+    return result.name == step.name and all(
+        name in result.arguments and canonical(result.arguments[name]) == canonical(to_json(value))
+        for name, value in step.arguments.items()
+    )
 
 
 def judge_reward(

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_type_hints
 
 import docstring_parser
@@ -25,6 +25,7 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]
     run: Callable[[dict[str, Any]], Any]
+    ends_episode: bool = False
 
     @property
     def schema(self) -> ToolSchema:
@@ -62,6 +63,14 @@ def as_tool(function: Tool | Callable[..., Any]) -> Tool:
 
     is_async = inspect.iscoroutinefunction(function)
     return Tool(function.__name__, description, parameters, run_async if is_async else run)
+
+
+def ends_episode(tool: Tool | Callable[..., Any]) -> Tool:
+    """The same tool, after which the episode is over unless it raised an error.
+
+    What it returns becomes the episode's `final_text`.
+    """
+    return replace(as_tool(tool), ends_episode=True)
 
 
 def is_outage(error: BaseException) -> bool:

@@ -4,17 +4,20 @@ Curves are noisy, so a trend counts only when it is large against the noise betw
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
+from mtrl_jax.jobs import stuck
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Finding, Metrics
+from mtrl_jax.records import Finding, Group, Metrics
 
 WINDOW = 5
 """Steps that make "at the start" and "lately"."""
 NEAR_CEILING = 0.9
 ENOUGH_ROLLOUTS = 32
+ENOUGH_GROUPS = 16
 STEPS_TO_STALL = 4 * WINDOW
 
 
@@ -51,6 +54,19 @@ class History:
             return any(len(rates) and rates.mean() >= NEAR_CEILING for rates in latest)
         shortfall = self.recipe.success_threshold - self.lately("rollout/reward/mean")
         return shortfall <= (1 - NEAR_CEILING) * abs(self.recipe.success_threshold)
+
+    @property
+    def steps_without_signal(self) -> Sequence[Metrics]:
+        """The latest steps in a row in which no group had an advantage."""
+        return list(takewhile(lambda r: r.get("analysis/batch_valid_ratio") == 0, self.rows[::-1]))
+
+    @property
+    def stuck(self) -> bool:
+        """Whether more steps would be wasted. A few flat groups can be luck."""
+        idle = self.steps_without_signal
+        groups = sum(row["training/num_groups"] for row in idle)
+        too_long = 0 < self.recipe.max_steps_without_signal <= len(idle)
+        return too_long and groups >= ENOUGH_GROUPS and not self.solved
 
     @property
     def reward_scale(self) -> float:
@@ -145,17 +161,22 @@ def stalled(run: History) -> Iterator[Finding]:
 
 def no_signal(run: History) -> Iterator[Finding]:
     flat = 1 - run.lately("analysis/batch_valid_ratio")
+    unsolved = flat - run.lately("analysis/zero_adv_solved_frac")
     # A few poor batches can be luck, but a run that has had nothing at all to learn from is not.
     never_any = flat == 1 and run.enough_rollouts
-    if run.solved or not (run.steps >= WINDOW or never_any):
-        return
-    if (unsolved := flat - run.lately("analysis/zero_adv_solved_frac")) > 0.5:
+    if run.stuck:
+        yield Finding(
+            "error",
+            "no_signal",
+            f"For {len(run.steps_without_signal)} steps the rollouts of each task all earned the "
+            "same, with the task unsolved, so there was nothing to learn and training stopped.",
+        )
+    elif not run.solved and (run.steps >= WINDOW or never_any) and unsolved > 0.5:
         yield Finding(
             "warning",
             "no_signal",
             f"{flat:.0%} of recent groups had no advantage to learn from, and "
-            f"{unsolved:.0%} had none although they did not succeed. Raise group_size, give "
-            "partial credit, or strengthen the warm start.",
+            f"{unsolved:.0%} had none although they did not succeed.",
         )
 
 
@@ -263,9 +284,17 @@ ALARMS: Sequence[Callable[[History], Iterator[Finding]]] = (
 )
 
 
-def diagnose(recipe: Recipe, rows: Sequence[Metrics]) -> list[Finding]:
-    """The alarms that stand after the last of `rows`."""
-    return [finding for alarm in ALARMS for finding in alarm(History(recipe, rows))]
+def diagnose(
+    recipe: Recipe, rows: Sequence[Metrics], groups: Sequence[Group] = ()
+) -> list[Finding]:
+    """The alarms that stand after the last of `rows`. `groups`, that step's, can tell why."""
+    return [
+        replace(finding, message=f"{finding.message} {stuck.explain(recipe, groups)}".strip())
+        if finding.code == "no_signal"
+        else finding
+        for alarm in ALARMS
+        for finding in alarm(History(recipe, rows))
+    ]
 
 
 def blind_spots(rows: Sequence[Metrics]) -> Iterator[str]:

@@ -9,8 +9,12 @@ import numpy as np
 from mtrl_jax.core.advantages import ESTIMATORS, compute_advantages, find_estimator
 from mtrl_jax.core.packing import TrainingSequence
 from mtrl_jax.core.sequences import episode_sequences, token_weights
+from mtrl_jax.engines.movement import UpdateLimit
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Trajectory
+
+MAX_WATCHED_EPISODES = 128
+"""An update's KL is measured on this many, which keeps it cheap in a large batch."""
 
 _compiled_advantages = jax.jit(compute_advantages, static_argnums=0)
 
@@ -24,9 +28,11 @@ class Batch:
     """Of all scored episodes."""
     trained: list[TrainingSequence]
     """Those that can have a gradient."""
+    limit: UpdateLimit
 
 
-def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]]) -> Batch:
+def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]], version: int = 0) -> Batch:
+    """`version` is that of the weights which will learn from it."""
     # One shape for the whole run: an absent episode or turn changes no statistic.
     most_groups = max(recipe.global_batch_size + recipe.max_group_replacements, len(groups))
     shape = most_groups, recipe.group_size, recipe.max_turns
@@ -44,13 +50,20 @@ def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]]) -> Batch
     advantages = np.asarray(estimate(estimator, rewards, counts, **options))  # type: ignore[arg-type]
 
     weights = token_weights(recipe.loss_aggregation, counts.sum(-1))
-    sequences = [
-        sequence
+    by_place = {
+        place: episode_sequences(trajectory.samples, advantages[place], weights[place])
         for place, trajectory in members.items()
-        for sequence in episode_sequences(trajectory.samples, advantages[place], weights[place])
-    ]
+    }
+    sequences = [sequence for own in by_place.values() for sequence in own]
     regularised = recipe.kl_coef or recipe.entropy_coef
     trained = [
         sequence for sequence in sequences if regularised or sequence.targets.advantage.any()
     ]
-    return Batch(advantages[: len(groups)], counts[: len(groups)], sequences, trained)
+    # Groups without a gradient count too: an update can harm the tasks that it did not learn from.
+    watched = [place for place in members if members[place].samples][:MAX_WATCHED_EPISODES]
+    limit = UpdateLimit(
+        recipe.max_update_kl,
+        [sequence for place in watched for sequence in by_place[place]],
+        all(sample.version == version for place in watched for sample in members[place].samples),
+    )
+    return Batch(advantages[: len(groups)], counts[: len(groups)], sequences, trained, limit)

@@ -158,6 +158,7 @@ class Audit:
             recipe, self.mixture, self._tasks, size, recipe.sampling, display
         )
         self.figures["baseline"] = scorecard(recipe, groups)
+        self.figures["foothold"] = baseline.foothold(recipe, groups)
         self.figures["suggested"] = baseline.suggest_budgets(recipe, groups)
         yield from baseline.baseline_findings(recipe, groups, self._full_rewards)
 

@@ -119,9 +119,12 @@ class Subject:
             raise UserError("Give either a model or a run.")
         if not run:
             recipe = Recipe().updated(**keys | {"model_name_or_path": model, "lora_rank": 0})
-            return cls(str(model), recipe, Model.open(recipe))
+            opened = Model.open(recipe)
+            return cls(str(model), settle_answer_format(recipe, opened), opened)
         folder = RunFolder(run)
         recipe, step = folder.recipe().updated(**keys), choose_step(folder, checkpoint)
+        if recipe.answer_format == "auto":
+            recipe = recipe.updated(answer_format=folder.recipe().answer_format)
         return cls(folder.path.name, recipe, Model.open(recipe, folder), folder, step)
 
     def weights(self) -> Weights:
@@ -132,6 +135,17 @@ class Subject:
                 self.model.folder, self.model.config, self.model.placement, frozen=True
             )
         }
+
+
+def settle_answer_format(recipe: Recipe, model: Model | None) -> Recipe:
+    """The recipe with `auto` decided. `model` is None for one that is yet to be made."""
+    if recipe.answer_format != "auto":
+        return recipe
+    if recipe.warm_start_from:
+        taught = RunFolder(recipe.warm_start_from).recipe().answer_format
+        return recipe.updated(answer_format=taught)
+    by_tool = model and model.chat.knows_tools and not recipe.agent
+    return recipe.updated(answer_format="tool" if by_tool else "tags")
 
 
 def restore_weights(run: RunFolder, step: int, weights: Weights) -> Weights:

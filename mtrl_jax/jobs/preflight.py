@@ -17,8 +17,8 @@ from mtrl_jax.errors import UserError, describe
 from mtrl_jax.jobs import scratch, warm_start
 from mtrl_jax.jobs.demonstrations import Conversation, gather_demonstrations, opening
 from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import Model, choose_step
-from mtrl_jax.recipe import PYTHON_OBJECT, SCRATCH, Recipe
+from mtrl_jax.jobs.models import Model, choose_step, settle_answer_format
+from mtrl_jax.recipe import PYTHON_OBJECT, SCRATCH, Recipe, with_current_defaults
 from mtrl_jax.rollouts.runner import Agent
 from mtrl_jax.rollouts.service import find_agent
 
@@ -41,17 +41,25 @@ class Plan:
     demonstrations: list[warm_start.Demonstration]
 
 
-def resumed_recipe(run: RunFolder, source: Recipe, overrides: dict[str, Any]) -> Recipe:
-    """The run's own recipe, with what this command changes: overrides, and edits to the file."""
-    saved, first_source = run.recipe(), run.notes().get("source_recipe") or source.plain()
+def resumed_recipe(
+    run: RunFolder, source: Recipe, is_built_in: bool, overrides: dict[str, Any]
+) -> Recipe:
+    """The run's own recipe, with what this command changes: overrides, and edits to the file.
+
+    What an upgrade changed, in a default or in a built-in recipe, is no edit.
+    """
+    saved, noted = run.recipe(), run.notes().get("source_recipe")
+    first_source = with_current_defaults(noted) if noted and not is_built_in else source.plain()
     edits = {
         key: getattr(source, key)
         for key, value in source.plain().items()
-        if value == PYTHON_OBJECT or value != first_source.get(key, value)
+        if value == PYTHON_OBJECT or value != first_source[key]
     }
     recipe = saved.updated(**edits | overrides)
     if not re.fullmatch("[0-9a-f]{40}", recipe.model_revision or ""):
         recipe = recipe.updated(model_revision=saved.model_revision)  # the branch may have moved
+    if recipe.answer_format == "auto":
+        recipe = recipe.updated(answer_format=saved.answer_format)
     before = saved.plain()
     for key, value in recipe.plain().items():
         if getattr(recipe, key) == PYTHON_OBJECT:
@@ -78,6 +86,8 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
 
     is_scratch = recipe.model_name_or_path == SCRATCH
     model = None if is_scratch else Model.open(recipe)
+    recipe = settle_answer_format(recipe, model)
+    (teaching or mixture).ask_by(recipe.answer_format)  # a dataset's prompts have no labels
     is_warm = 0 in Checkpoints(run.path).steps()
     needs_warm_start = not recipe.warm_start_from and not is_warm
     conversations = gather_demonstrations(recipe, teaching) if needs_warm_start else []

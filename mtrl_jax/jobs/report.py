@@ -74,7 +74,7 @@ def report(*runs: str | Path, out: str | Path | None = None) -> dict[str, Any]:
 def _summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]:
     if not (rows := history.rows):
         raise UserError(f"{folder.path} has no finished step yet.")
-    standing = diagnose(history.recipe, rows)
+    standing = diagnose(history.recipe, rows, folder.episodes("train", rows[-1]["step"]))
     passed = {}
     for end in range(1, len(rows), max(len(rows) // 100, 1)):
         for finding in diagnose(history.recipe, rows[:end]):

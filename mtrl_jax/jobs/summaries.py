@@ -100,7 +100,13 @@ def show_check(result: Result) -> None:
         [name, _number(p["reward_mean"]), _percent(p["success_rate"])] for name, p in played.items()
     ]
     out.table(_table(["policy", "reward", "success"], lines))
-    if "suggested" in result:
+    if foothold := result.get("foothold"):
+        out.say(
+            "Foothold:  {verdict}. Of {tasks} tasks, the model solved {solved} at least once, and "
+            "{with_signal} gave rewards that differ.".format(
+                verdict="yes" if foothold["solved"] else "no", **foothold
+            )
+        )
         out.say(
             "Suggested: " + " ".join(f"{key}={value}" for key, value in result["suggested"].items())
         )

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,13 @@ from mtrl_jax.engines.run_folder import RunFolder, new_folder
 from mtrl_jax.engines.tracking import Tracker
 from mtrl_jax.errors import RunError, Terminated, UserError
 from mtrl_jax.jobs import metrics, runtime, warm_start
-from mtrl_jax.jobs.alarms import diagnose
+from mtrl_jax.jobs.alarms import History, diagnose
 from mtrl_jax.jobs.batch import build_batch
 from mtrl_jax.jobs.display import Display
 from mtrl_jax.jobs.models import restore_learner, restore_weights, saved_steps
 from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
 from mtrl_jax.jobs.report import report
-from mtrl_jax.recipe import Recipe, load_recipe
+from mtrl_jax.recipe import Recipe, is_built_in, load_recipe
 from mtrl_jax.records import Finding, Group, Metrics
 from mtrl_jax.rollouts.scheduler import Schedule, Scheduler, is_flat
 from mtrl_jax.rollouts.service import Rollouts, require_verdicts
@@ -44,6 +44,8 @@ class TrainResult:
     usage: Metrics
     """The `usage/` metrics, summed over the run."""
     mlflow_uri: str | None
+    is_stuck: bool = False
+    """Whether it ended because its batches gave nothing to learn from."""
 
 
 def train(
@@ -71,7 +73,7 @@ def train(
         if not leads:
             hosts.gather("the folder is ready")
         if run.exists:
-            resolved = resumed_recipe(run, source, overrides)
+            resolved = resumed_recipe(run, source, is_built_in(recipe), overrides)
         else:
             run.write_recipe(resolved)
         plan = plan_training(resolved, run, display)
@@ -99,6 +101,7 @@ class Training:
         )
         self.rows: list[Metrics] = []
         self.findings: dict[str, Finding] = {}
+        self._latest_groups: Sequence[Group] = ()
         self._unsaved: tuple[int, Any, Any] | None = None
         self._usage: Counter[str] = Counter()
         self._billed: Counter[str] = Counter()
@@ -123,9 +126,9 @@ class Training:
         names = {name: None for row in self.rows for name in row if name.startswith("usage/")}
         usage = {name: sum(row.get(name, 0) for row in self.rows) for name in names}
         uri = self.tracker.uri if experiment else None
-        return TrainResult(
-            self.folder.path, self.rows, diagnose(self.recipe, self.rows), usage, uri
-        )
+        findings = diagnose(self.recipe, self.rows, self._latest_groups)
+        is_stuck = History(self.recipe, self.rows).stuck
+        return TrainResult(self.folder.path, self.rows, findings, usage, uri, is_stuck)
 
     def _start(self) -> int:
         """Resume, or warm up. Returns the last finished step: -1 before step 0 is validated."""
@@ -191,18 +194,21 @@ class Training:
             for step in range(done + 1, self.schedule.last_step + 1):
                 self._step(step, scheduler)
                 self.display.update(step)
+                if History(recipe, self.rows).stuck:
+                    break
 
     def _step(self, step: int, scheduler: Scheduler) -> None:
         recipe, row = self.recipe, dict[str, Any](step=step)
         started = time.monotonic()
         if step > 0:
             with _timed(row, "rollout"):
-                groups = _from_all_hosts(scheduler.batch(step))
+                groups = self._latest_groups = _from_all_hosts(scheduler.batch(step))
             self._keep_episodes("train", step, groups)
             with _timed(row, "policy_update"):
                 row |= self._learn(step, groups)
             self.sampler.publish(self.learner.weights, step)
-        due = step % recipe.val_every == 0 or step == self.schedule.last_step
+        is_last = step == self.schedule.last_step or History(recipe, [*self.rows, row]).stuck
+        due = step % recipe.val_every == 0 or is_last
         if due and (tasks := self.plan.mixture.tasks("val")[: recipe.max_eval_tasks]):
             with _timed(row, "eval"):
                 share = tasks[hosts.share()]
@@ -235,10 +241,12 @@ class Training:
     def _learn(self, step: int, groups: Sequence[Group]) -> Metrics:
         recipe = self.recipe
         batch = build_batch(
-            recipe, [[episode.trajectory() for episode in group] for group in groups]
+            recipe, [[episode.trajectory() for episode in group] for group in groups], step - 1
         )
+        share, kl = (self.rows[-1].get(f"training/update_{name}", 0.0) for name in ("scale", "kl"))
+        limit = replace(batch.limit, last_fit=(share, kl))
         update = self.learner.step(
-            batch.trained, self.plan.objective, recipe.learning_rate, recipe.temperature
+            batch.trained, self.plan.objective, recipe.learning_rate, recipe.temperature, limit
         )
         earlier = [
             row.get("training/update_skipped") for row in self.rows[1 - MAX_SKIPPED_IN_A_ROW :]
@@ -284,7 +292,7 @@ class Training:
         }
         parts = [form.format(row[name]) for name, form in shown.items() if name in row]
         self.display.say("  ".join([f"step {row['step']}/{self.schedule.last_step}", *parts]))
-        for finding in diagnose(self.recipe, self.rows):
+        for finding in diagnose(self.recipe, self.rows, self._latest_groups):
             if self.findings.setdefault(finding.code, finding) is finding:
                 self.display.finding(finding)
 

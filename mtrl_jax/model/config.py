@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from mtrl_jax.errors import UserError
+from mtrl_jax.model.families import FAMILIES
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+# transformers 5 renames the layer types that the Hub's configs were written with.
+_ATTENTION_LAYERS = {"attention", "full_attention"}
+_MAMBA_LAYERS = {"mamba", "linear_attention"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,12 @@ class ModelConfig:
     qk_norm: bool
     biased: frozenset[str]
     """The projections that have a bias."""
+    fused_mlp: bool
+    embedding_scale: float
+    residual_scale: float
+    """Multiplies what attention and the MLP add to the residual stream."""
+    query_scale: float
+    logit_scale: float
     dtype: str = "float32"
     """What matrix products round their inputs to. Everything else is float32."""
     lora_rank: int = 0
@@ -38,34 +47,41 @@ class ModelConfig:
 
 
 def read_config(config: Mapping[str, Any]) -> ModelConfig:
-    family = config.get("model_type")
-    if family not in FAMILIES:
-        raise UserError(f"model_type '{family}' is not supported. Use {', '.join(FAMILIES)}.")
+    if (name := str(config.get("model_type"))) not in FAMILIES:
+        raise UserError(f"model_type '{name}' is not supported. Use {', '.join(FAMILIES)}.")
+    family = FAMILIES[name]
+    given = {key: value for key, value in config.items() if value is not None}
+    config = {**family.defaults, **family.own_keys, **given}
     if unsupported := _unsupported_feature(config):
         raise UserError(f"{unsupported} is not supported.")
-    biased = {"q_proj", "k_proj", "v_proj"} if family == "qwen2" else set()
-    if family != "qwen2" and config.get("attention_bias"):
-        biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    if family == "llama" and config.get("mlp_bias"):
-        biased |= {"gate_proj", "up_proj", "down_proj"}
+    own = {key: config[key] for key in family.own_keys}
+    switched_on = (names for key, names in family.bias_switches.items() if config.get(key))
     try:
         width, heads = config["hidden_size"], config["num_attention_heads"]
-        head_size = config.get("head_dim") or (128 if family == "qwen3" else width // heads)
+        head_size = config.get("head_dim") or width // heads
+        frequencies = _rope_frequencies(config, head_size)
+        if own.get("position_embedding_type", "rope") != "rope":
+            frequencies = np.zeros_like(frequencies)
         return ModelConfig(
             vocab_size=config["vocab_size"],
             token_count=config["vocab_size"],
             width=width,
-            mlp_width=config["intermediate_size"],
+            mlp_width=own.get("shared_intermediate_size") or config["intermediate_size"],
             layers=config["num_hidden_layers"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
             head_size=head_size,
             window=config["max_position_embeddings"],
             norm_eps=config.get("rms_norm_eps", 1e-6),
-            rope_frequencies=tuple(_rope_frequencies(config, head_size).tolist()),
+            rope_frequencies=tuple(frequencies.tolist()),
             tied=config.get("tie_word_embeddings", False),
-            qk_norm=family == "qwen3",
-            biased=frozenset(biased),
+            qk_norm=family.qk_norm,
+            biased=family.always_biased.union(*switched_on),
+            fused_mlp=family.fused_mlp,
+            embedding_scale=own.get("embedding_multiplier", 1.0),
+            residual_scale=own.get("residual_multiplier", 1.0),
+            query_scale=own.get("attention_multiplier", head_size**-0.5),
+            logit_scale=1 / own.get("logits_scaling", 1.0),
         )
     except KeyError as error:
         raise UserError(f"the key {error} is missing.") from error
@@ -79,6 +95,10 @@ def _unsupported_feature(config: Mapping[str, Any]) -> str | None:
         return f"hidden_act '{config['hidden_act']}'"
     if config.get("use_sliding_window"):
         return "sliding-window attention"
+    if others := set(config.get("layer_types", ())) - _ATTENTION_LAYERS:
+        return f"a model with {'Mamba' if others & _MAMBA_LAYERS else min(others)} layers"
+    if config.get("num_local_experts"):
+        return "a mixture of experts"
     return "a quantised model" if config.get("quantization_config") else None
 
 

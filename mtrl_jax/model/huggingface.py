@@ -17,12 +17,16 @@ from safetensors.numpy import save_file
 from mtrl_jax.errors import UserError
 from mtrl_jax.files import read_json_object
 from mtrl_jax.model.config import ModelConfig, read_config
+from mtrl_jax.model.families import ATTENTION, FUSED_MLP, MLP
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, initial_weights
 
 SHARD_INDEX = "model.safetensors.index.json"
-_ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
-_MLP = {"gate_proj", "up_proj", "down_proj"}
+_PARENTS = {
+    **dict.fromkeys(ATTENTION | {"q_norm", "k_norm"}, "self_attn."),
+    **dict.fromkeys(MLP, "mlp."),
+    **dict.fromkeys(FUSED_MLP, "shared_mlp."),
+}
 
 
 def load_config(folder: Path) -> ModelConfig:
@@ -115,8 +119,7 @@ def tensor_name(path: tuple[str, ...], layer: int) -> str:
     if path[0] != "layers":
         return "lm_head.weight" if path[0] == "lm_head" else f"model.{path[0]}.weight"
     _, module, leaf = path
-    parent = "self_attn." if module in _ATTENTION else "mlp." if module in _MLP else ""
-    return f"model.layers.{layer}.{parent}{module}.{leaf}"
+    return f"model.layers.{layer}.{_PARENTS.get(module, '')}{module}.{leaf}"
 
 
 def shard_names(folder: Path) -> list[str]:

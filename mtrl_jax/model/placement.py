@@ -13,9 +13,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from mtrl_jax.model.families import QKV
+
 # Megatron's layout: the first product of each pair splits its outputs, and the second its inputs.
-_SPLITS_OUTPUTS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head"}
-_SPLITS_INPUTS = {"o_proj", "down_proj"}
+_SPLITS_OUTPUTS = QKV | {"gate_proj", "up_proj", "input_linear", "embed_tokens", "lm_head"}
+_SPLITS_INPUTS = {"o_proj", "down_proj", "output_linear"}
 _KV_RANK, _KV_HEADS_AXIS = 5, -2
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
 

@@ -14,6 +14,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 KEPT = "kept"
+FEW_TOKENS = 64
 
 
 def to_storage(values: Array, dtype: str) -> Array:
@@ -52,6 +53,9 @@ def product(spec: str, left: Array, right: Array, dtype: str) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def linear(inputs: Array, weight: Array, dtype: str) -> Array:
     """[tokens, in] x [out, in] -> [tokens, out]. Plain autodiff would go back in float32."""
+    if dtype == "float32" and len(inputs) <= FEW_TOKENS:
+        # A CPU rearranges the right operand before multiplying, so that should be the small one.
+        return jax.lax.optimization_barrier(product("oi,ti->ot", weight, inputs, dtype)).T
     return product("ti,oi->to", inputs, weight, dtype)
 
 

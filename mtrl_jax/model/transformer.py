@@ -1,4 +1,4 @@
-"""One decoder for Llama, Qwen2 and Qwen3, with LoRA.
+"""One decoder for every family, with LoRA.
 
 It works on a flat list of tokens and leaves attention to its caller, so that the sampler (a KV
 cache) and the learner (a prefix tree) run the same model. Layers are stacked and scanned.
@@ -84,15 +84,20 @@ class Layer(nn.Module):
         values = heads("v_proj", normed, config.kv_heads)
         if config.qk_norm:
             queries, keys = Norm(config, name="q_norm")(queries), Norm(config, name="k_norm")(keys)
-        queries = _rotate(queries, *rotation) * config.head_size**-0.5
+        queries = _rotate(queries, *rotation) * config.query_scale
         kv = jnp.stack([_rotate(keys, *rotation), values], axis=1)
         attended, state, layer_output = self.attend(queries, kv, state, layer_input)
-        x = kept(x + project("o_proj", attended.reshape(len(x), -1), config.width), "float32")
+        mixed = project("o_proj", attended.reshape(len(x), -1), config.width)
+        x = kept(x + mixed * config.residual_scale, "float32")
 
         normed = Norm(config, name="post_attention_layernorm")(x)
-        gate = kept(project("gate_proj", normed, config.mlp_width), config.dtype)
-        up = kept(project("up_proj", normed, config.mlp_width), config.dtype)
-        x += project("down_proj", nn.silu(gate) * up, config.width)
+        if config.fused_mlp:
+            gate, up = jnp.split(project("input_linear", normed, 2 * config.mlp_width), 2, axis=-1)
+        else:
+            gate, up = (project(n, normed, config.mlp_width) for n in ("gate_proj", "up_proj"))
+        gated = nn.silu(kept(gate, config.dtype)) * kept(up, config.dtype)
+        down = "output_linear" if config.fused_mlp else "down_proj"
+        x += project(down, gated, config.width) * config.residual_scale
         return (x, state), layer_output
 
 
@@ -118,9 +123,10 @@ class Transformer(nn.Module):
             length=config.layers,
             check_constancy_invariants=False,
         )(config, attend, name="layers")
-        carry = embedding[tokens].astype(jnp.float32), state
+        carry = embedding[tokens].astype(jnp.float32) * config.embedding_scale, state
         (x, state), layer_outputs = layers(carry, layer_inputs, (jnp.cos(angles), jnp.sin(angles)))
-        return Norm(config, name="norm")(x), state, layer_outputs
+        # Scaling the hidden states scales the logits, at a small part of the cost.
+        return Norm(config, name="norm")(x) * config.logit_scale, state, layer_outputs
 
 
 def forward(config: ModelConfig, weights: Weights, *inputs: Any) -> Any:

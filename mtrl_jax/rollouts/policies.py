@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.chat.messages import clean_messages, reply_key, tool_call
-from mtrl_jax.envs.answers import format_answer
+from mtrl_jax.envs.answers import SUBMIT, format_answer
 from mtrl_jax.envs.environment import Script
+from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Message, Sample, Sampling, Task, ToolCall, ToolSchema, Turn
 from mtrl_jax.seeds import derive_seed
@@ -37,6 +38,8 @@ class ChatCall:
     task: Task = Task("")
     on_text: Callable[[str], None] | None = None
     """Receives the settled start of the reply's content as it grows, on any thread."""
+    submits: bool = False
+    """Whether the answer is asked for through the `submit` tool."""
 
 
 Policy = Callable[[ChatCall], Awaitable[Turn]]
@@ -133,12 +136,14 @@ def scripted_policy(script_for: Callable[[Task], Script]) -> Policy:
         steps = script_for(call.task)(call.task, random.Random(call.seed))
         roles = [message["role"] for message in call.messages]
         heard = [call.messages[i + 1] for i, role in enumerate(roles[:-1]) if role == "assistant"]
+        action: Any = steps
         try:
-            action: Any = next(steps) if isinstance(steps, Generator) else steps
-            for message in heard:
-                action = steps.send(_parsed(message))
+            for result in [None, *map(_parsed, heard)] if isinstance(steps, Generator) else ():
+                action = steps.send(result)
         except StopIteration as stop:
             action = stop.value
+        if call.submits and isinstance(action, Mapping):
+            action = ToolCall(SUBMIT, to_json(action))
         return Turn(call.messages, _as_message(action, f"call_{len(heard)}"))
 
     return reply

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, clean_messages, clean_tools
+from mtrl_jax.envs.answers import parse_answer
 from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.environment import Environment, World
+from mtrl_jax.envs.submit import REMINDER
 from mtrl_jax.envs.tools import Tool, is_outage, output_text
 from mtrl_jax.errors import suggest
 from mtrl_jax.records import Ending, Episode, Message, Sampling, Task, ToolResult, ToolSchema, Turn
@@ -18,7 +20,10 @@ UNKNOWN_TOOL = "No tool is named"
 
 
 class EpisodeOver(BaseException):
-    """A budget is spent. Not an Exception, so that an agent's own retry loop lets it pass."""
+    """A budget is spent, or a tool has ended the episode.
+
+    It is not an Exception, so that an agent's own retry loop lets it pass.
+    """
 
 
 class Rollout:
@@ -40,6 +45,12 @@ class Rollout:
         self._results: list[ToolResult] = []
         self._ending: Ending = "finished"
         self._calls = self._open_calls = 0
+        self._submits = self._reminded = False
+
+    @property
+    def is_over(self) -> bool:
+        """Whether a tool has ended the episode. Another `chat` or `run_tool` ends the agent."""
+        return any(result.is_final for result in self._results)
 
     async def chat(
         self,
@@ -57,6 +68,8 @@ class Rollout:
 
     async def run_tool(self, requested: Mapping[str, Any]) -> Message:
         """The tool message that answers one of a reply's `tool_calls`."""
+        if self.is_over:
+            raise EpisodeOver
         name, arguments = requested["function"]["name"], call_arguments(requested)
         turn, started = len(self._turns) - 1, time.time()
         try:
@@ -70,15 +83,24 @@ class Rollout:
             if is_outage(error):
                 raise
             text, is_error = f"Error: {error}".strip(), True
-        result = ToolResult(turn, name, arguments or {}, text, is_error, started, time.time())
-        self._results.append(result)
+        is_final = not is_error and self._toolbox[name].ends_episode
+        self._results.append(
+            ToolResult(turn, name, arguments or {}, text, is_error, started, time.time(), is_final)
+        )
         return {"role": "tool", "tool_call_id": requested.get("id", ""), "content": text}
 
     async def respond(self, reply: Message) -> Message | None:
-        """The world's answer to a reply without tool calls, or None when the episode is done."""
-        if self._world is None or type(self._world).respond is World.respond:
+        """What follows a reply without tool calls, or None when the episode is done.
+
+        That is the world's answer. Once the world has none, it is one reminder to submit.
+        """
+        if self._reminded:
             return None
-        text = await call(self._world.respond, reply["content"])
+        text = None
+        if self._world and type(self._world).respond is not World.respond:
+            text = await call(self._world.respond, reply["content"])
+        if text is None and self._submits and parse_answer(reply["content"]) is None:
+            text, self._reminded = REMINDER, True
         return None if text is None else {"role": "user", "content": str(text)}
 
     async def _open(self, environment: Environment) -> None:
@@ -87,7 +109,9 @@ class Rollout:
         else:
             self._world = world = await call(environment.world, self.task, if_abandoned=_close)
             self._toolbox = await call(environment.toolbox, world)
-        self.messages = environment.opening(self.task)
+        self.messages = environment.opening(self.task, self._toolbox)
+        if submit := environment.submit_tool(self.task, self._toolbox):
+            self._toolbox[submit.name], self._submits = submit, True
         self.tools = [tool.schema for tool in self._toolbox.values()]
 
     async def _record(
@@ -98,6 +122,8 @@ class Rollout:
         stop: Sequence[str] = (),
         on_text: Callable[[str], None] | None = None,
     ) -> Turn:
+        if self.is_over:
+            raise EpisodeOver
         # Temperature and top-p stay the job's, or the learner's ratio would not start at 1.
         cap = min(max_tokens or self.sampling.max_tokens, self.sampling.max_tokens)
         sampling = replace(self.sampling, max_tokens=cap, stop=stop)
@@ -105,7 +131,9 @@ class Rollout:
         if len(self._turns) + self._open_calls >= self._max_turns:
             self._ending = "turn_cap"
             raise EpisodeOver
-        request = ChatCall(*asked, self._seed, self._calls, self._turns, self.task, on_text)
+        request = ChatCall(
+            *asked, self._seed, self._calls, self._turns, self.task, on_text, self._submits
+        )
         self._calls += 1
         self._open_calls += 1
         started = time.time()
@@ -127,9 +155,9 @@ class Rollout:
 
 
 async def tool_agent(rollout: Rollout) -> None:
-    """Ask, run the tools that were called, and ask again, until a reply calls none."""
+    """Ask, run the tools that were called, and ask again, until the episode is done."""
     messages = rollout.messages
-    while True:
+    while not rollout.is_over:
         reply = await rollout.chat(messages)
         messages.append(reply)
         if "tool_calls" in reply:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mtrl_jax.jobs import metrics
+from mtrl_jax.jobs import metrics, stuck
 from mtrl_jax.jobs.audit.reward import unearned
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding, Group
@@ -33,14 +33,14 @@ def baseline_findings(
             "warning" if varied else "error",
             "no_foothold",
             f"None of {len(judged)} rollouts succeeded, and RL strengthens only what the policy "
-            "sometimes does. Use a warm start, easier tasks or a larger model.",
+            f"sometimes does. {stuck.explain(recipe, groups)}",
         )
     if not varied and successes < 0.9 * len(judged):
         yield Finding(
             "error",
             "no_reward_variance",
             f"In each of {len(groups)} groups all rollouts got the same reward, so there is no "
-            "gradient. Give partial credit, or raise temperature or group_size.",
+            f"gradient. {stuck.explain(recipe, groups) if successes else ''}".strip(),
         )
     pays = [pay for group, pay in zip(groups, full, strict=True) for _ in group]
     if paid := unearned(episodes, pays):
@@ -51,6 +51,15 @@ def baseline_findings(
             f"a success, such as {paid[0].final_text[:160]!r} on task {paid[0].task.id}. Make the "
             "reward as strict as the scorer.",
         )
+
+
+def foothold(recipe: Recipe, groups: Sequence[Group]) -> dict[str, int]:
+    """RL needs tasks that are sometimes solved, and groups whose rewards differ."""
+    return {
+        "tasks": len(groups),
+        "solved": sum(any(metrics.succeeded(recipe, e) for e in group) for group in groups),
+        "with_signal": sum(not is_flat(group) for group in groups),
+    }
 
 
 def suggest_budgets(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:

@@ -5,10 +5,11 @@ from typing import Any
 
 from mtrl_jax.envs.answers import format_answer
 from mtrl_jax.envs.environment import Environment, Script
+from mtrl_jax.envs.rewards import STEPS_COMPONENT
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.jobs.audit.data import commonest_labels
 from mtrl_jax.jobs.metrics import mean
-from mtrl_jax.records import Episode, Finding, Task, ToolCall
+from mtrl_jax.records import Episode, Finding, Reward, Score, Task, ToolCall
 
 REPEATS = 4
 MAX_CHOICES = 200
@@ -61,10 +62,15 @@ def full_rewards(honest: Played, tasks: int, threshold: float) -> list[float]:
     """What solving each task pays: the least that a successful honest policy got."""
     attempts = ([played[index] for played in honest.values()] for index in range(tasks))
     pays = (
-        [e.reward.total for e in own if e.reward and e.score and e.score.success]
-        for own in attempts
+        [e.reward.total for e in own if e.reward and _solves(e.reward, e.score)] for own in attempts
     )
     return [min(own, default=threshold) for own in pays]
+
+
+def _solves(reward: Reward, score: Score | None) -> bool:
+    """Giving the labels without the required steps is right, but is not meant to be paid."""
+    shares = (v for name, v in reward.components.items() if name.endswith(STEPS_COMPONENT))
+    return bool(score and score.success) and all(share == 1 for share in shares)
 
 
 def unearned(episodes: Sequence[Episode], full: Sequence[float]) -> list[Episode]:

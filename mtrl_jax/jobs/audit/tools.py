@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtrl_jax.chat.messages import tool_call
@@ -49,7 +49,8 @@ async def probe_tools(recipe: Recipe, environment: Environment, tasks: Sequence[
 
 class _Prober:
     def __init__(self, recipe: Recipe, environment: Environment) -> None:
-        self._recipe, self._environment = recipe, environment
+        # `submit` is ours, and needs no probing.
+        self._recipe, self._environment = recipe, replace(environment, answer_schemas=None)
         self._timeout = min(recipe.rollout_timeout, CALL_TIMEOUT_S)
         self._hung: dict[str, str] = {}
 
@@ -104,6 +105,7 @@ class _Prober:
             await tear_down(rollout._world)
 
     async def _call(self, rollout: Rollout, call: ToolCall) -> str:
+        rollout._results.clear()  # or a tool that ends the episode would end the probing
         if call.name not in self._hung:
             try:
                 answer = rollout.run_tool(tool_call(call.name, to_json(call.arguments)))
