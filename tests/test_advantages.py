@@ -10,6 +10,7 @@ from mtrl_jax.core.advantages import ESTIMATORS, NEED_GROUPS
 jitted = jax.jit(compute_advantages, static_argnums=0)
 CHECK_VALUES = {
     "group_based": (1.499997, -0.499999),
+    "max_likelihood": (2.999988, -0.999996),
     "rloo": (1, -1 / 3),
     "opo": (0.9, -0.1),
     "grpo_passk": (1.999996, 0),

@@ -25,6 +25,7 @@ def curves(seed=0, steps=STEPS, **changes):
         "training/logprob_gap": 0.002,
         "training/staleness_max": 0,
         "training/num_trajectories": 64,
+        "training/num_groups": 8,
     } | {name.replace("__", "/"): values for name, values in changes.items()}
     rows = [
         {"step": n + 1} | {k: float(np.broadcast_to(v, STEPS)[n]) for k, v in columns.items()}
@@ -80,7 +81,7 @@ def test_healthy_and_solved_runs_raise_nothing(seed):
 def test_a_short_run_with_nothing_to_learn_from_is_named(steps):
     flat = {"steps": steps, "analysis__batch_valid_ratio": 0}
     assert curves(**flat) == {"no_signal"}
-    assert curves(**flat, training__num_trajectories=4) == set()
+    assert curves(**flat, training__num_trajectories=4, training__num_groups=1) == set()
     assert curves(**flat, analysis__zero_adv_solved_frac=0.6) == set()
     assert curves(steps=steps, analysis__batch_valid_ratio=0.1) == set()
 

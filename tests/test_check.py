@@ -163,6 +163,15 @@ def test_a_model_without_a_foothold():
     assert found == {"no_foothold": "error", "no_reward_variance": "error"}
 
 
+@pytest.mark.parametrize(("reply", "verdict"), [("I wonder.", "no"), (None, "yes")])
+def test_the_summary_says_whether_there_is_a_foothold(tmp_path, reply, verdict):
+    folder = write_sop(tmp_path / "sop")
+    with http_server(lambda *_: completion(reply or format_answer({"action": "ship"}))) as url:
+        printed = mtrl("check", folder, "--endpoint", f"{url}/v1").stdout
+    assert f"Foothold:  {verdict}." in printed
+    assert ("assistant: I wonder." in printed) == bool(reply)
+
+
 def test_a_models_own_hack_is_found_and_budgets_are_suggested():
     env = Environment(TASKS, reward=lambda e: 1 if "trust me" in e.final_text else field_reward(e))
     replies = [completion("trust me"), completion(format_answer({"team": "fraud"})), (400, {})] * 99

@@ -105,6 +105,18 @@ def test_environments_are_mixed_by_weight():
     }
 
 
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(0, 99))
+def test_an_epoch_holds_each_task_once_with_the_labels_evenly_spread(counts, seed):
+    labels = [label for label, count in enumerate(counts) for _ in range(count)]
+    env = Environment({"train": [Task(f"t{n}", {"a": label}) for n, label in enumerate(labels)]})
+    epoch = list(islice(Mixture.of_env(Recipe(env=env)).draws(seed), len(labels)))
+    assert len({task.prompt for task in epoch}) == len(labels)
+    for label, count in enumerate(counts):
+        seen = np.cumsum([task.labels["a"] == label for task in epoch])
+        fair = np.arange(1, len(labels) + 1) * count / len(labels)
+        assert np.abs(seen - fair).max() <= 1 + len(counts) * count / len(labels)
+
+
 def test_recorded_tools_replay_without_running(tmp_path):
     prices = {"tea": 3}
 

@@ -10,7 +10,9 @@ import yaml
 
 import mtrl_jax
 from mtrl_jax.cli import mtrl
-from mtrl_jax.recipe import load_recipe
+from mtrl_jax.engines.run_folder import RunFolder
+from mtrl_jax.jobs.preflight import resumed_recipe
+from mtrl_jax.recipe import BUILT_IN, is_built_in, load_recipe
 
 RELEASED = Path(__file__).parent / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
@@ -63,6 +65,23 @@ def test_a_released_recipe_keeps_every_key():
     assert stored.items() <= load_recipe(path).plain().items()
 
 
+def test_a_released_recipe_keeps_its_behaviour():
+    recipe = load_recipe(RELEASED / "run/recipe.yaml")
+    assert (recipe.answer_format, recipe.task_order) == ("tags", "shuffled")
+    assert recipe.max_update_kl == recipe.max_steps_without_signal == 0
+
+
+@pytest.mark.parametrize("source", ["demo", "mine.yaml"])
+def test_an_upgrade_is_no_edit_to_a_released_runs_recipe(source):
+    """The built-in `demo` is another recipe now, and a user's file meets other defaults."""
+    run = RunFolder(RELEASED / "run")
+    tiny = BUILT_IN["tiny"].read_text()
+    Path("mine.yaml").write_text(tiny)
+    assert resumed_recipe(run, load_recipe(source), is_built_in(source), {}) == run.recipe()
+    Path("mine.yaml").write_text(tiny.replace("max_steps: 25", "max_steps: 77"))
+    assert resumed_recipe(run, load_recipe("mine.yaml"), False, {}).max_steps == 77
+
+
 def test_released_episodes_open():
     ((first, second),) = mtrl_jax.read_episodes(RELEASED / "run/episodes/train-000001.jsonl")
     assert first.task == second.task and first.tool_results[0].name == "get_order"
@@ -93,3 +112,6 @@ def test_a_released_run_resumes(tiny_run):
     result = mtrl_jax.train("tiny", run, resume=True, max_steps=2, progress=False)
     assert result.metrics[:2] == stored and result.metrics[2]["step"] == 2
     assert mtrl_jax.report(run)["runs"][0]["steps"] == 2
+    assert result.metrics[2]["training/update_scale"] in (0, 1)
+    drawn = mtrl_jax.read_episodes(run / "episodes/train-000002.jsonl")[0][0]
+    assert "<final_output>" in drawn.messages[0]["content"]
