@@ -82,8 +82,16 @@ def test_a_short_run_with_nothing_to_learn_from_is_named(steps):
     flat = {"steps": steps, "analysis__batch_valid_ratio": 0}
     assert curves(**flat) == {"no_signal"}
     assert curves(**flat, training__num_trajectories=4, training__num_groups=1) == set()
-    assert curves(**flat, analysis__zero_adv_solved_frac=0.6) == set()
+    stopped = {"no_signal"} if steps > 2 else set()
+    assert curves(**flat, analysis__zero_adv_solved_frac=0.6) == stopped
     assert curves(steps=steps, analysis__batch_valid_ratio=0.1) == set()
+
+
+def test_a_run_that_has_just_solved_its_task_is_not_stuck():
+    is_solved = np.arange(STEPS) >= 2
+    success, valid = np.where(is_solved, 1, 0.3), np.where(is_solved, 0, 0.8)
+    flat = {"analysis__batch_valid_ratio": valid, "analysis__zero_adv_solved_frac": is_solved}
+    assert curves(steps=5, reward=success, **flat) == set()
 
 
 @pytest.mark.parametrize("step", [19, 20])

@@ -66,7 +66,7 @@ class History:
         idle = self.steps_without_signal
         groups = sum(row["training/num_groups"] for row in idle)
         too_long = 0 < self.recipe.max_steps_without_signal <= len(idle)
-        return too_long and groups >= ENOUGH_GROUPS and not self.solved
+        return too_long and groups >= ENOUGH_GROUPS and not replace(self, rows=idle[::-1]).solved
 
     @property
     def reward_scale(self) -> float:
