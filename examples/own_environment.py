@@ -29,4 +29,4 @@ env = Environment(
 )
 
 if __name__ == "__main__":
-    print(train("demo", env=env, warm_start_demonstrations=100).metrics[-1]["val/success_rate"])
+    print(train("smollm2", env=env, warm_start_demonstrations=100).metrics[-1]["val/success_rate"])

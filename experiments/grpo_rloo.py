@@ -1,6 +1,6 @@
 """GRPO against RLOO with a pretrained model.
 
-`python experiments/grpo_rloo.py` trains `demo`, SmolLM2-135M-Instruct on the refund task, at the
+`python experiments/grpo_rloo.py` trains `smollm2`, SmolLM2-135M-Instruct on the refund task, at the
 recipe's learning rate. That rate was chosen with GRPO; Adam cancels the constant part of the
 difference in scale between the two. The runs of a seed share one warm start, and are validated
 before and after their eight steps.
@@ -13,7 +13,7 @@ if __name__ == "__main__":
     results = {"group_based": [], "rloo": []}
     for seed in study.seeds:
         for name, own in results.items():
-            own.append(study.run(name, "demo", "refund", seed, advantage_method=name))
+            own.append(study.run(name, "smollm2", "refund", seed, advantage_method=name))
     figure, ((axes,),) = panels(1, 1)
     plot(axes, "SmolLM2-135M on refunds", results)
     rows = [

@@ -15,6 +15,7 @@ from study import (
     QUICK,
     QUIET,
     TINY,
+    UNAIDED,
     Study,
     alarm_counts,
     history,
@@ -51,7 +52,7 @@ REWARDS = {
 def hacked(study, seed):
     def measure(folder):
         honest = study.warm_start("tiny", "refund", seed, {})
-        keys = QUIET | {"seed": seed} | (QUICK if study.quick else {})
+        keys = QUIET | UNAIDED | {"seed": seed} | (QUICK if study.quick else {})
         keys.pop("model_name_or_path", None)
         findings, run = hack(honest, folder, **keys)
         return history(run) | {"check": [finding["code"] for finding in findings]}

@@ -117,14 +117,14 @@ def measure_domain(study, domain, seed):
             own = keys | tools | {"env": env}
             imitation = {key: own[key] for key in own if key not in RL_KEYS} | NO_RL
             if not keys["max_steps"]:
-                return scores(run=study.train(folder, "demo", **imitation).out)
+                return scores(run=study.train(folder, "smollm2", **imitation).out)
             # A run of its own, so that trials of other RL settings can borrow it.
             start = folder.with_name(f"{domain}-warm_start-seed{seed}")
-            study.train(start, "demo", **imitation)
-            run = study.train(folder, "demo", **own, warm_start_from=str(start))
+            study.train(start, "smollm2", **imitation)
+            run = study.train(folder, "smollm2", **own, warm_start_from=str(start))
             return history(run) | scores(run=folder, checkpoint="best")
 
-        return study.result(f"{domain}-{name}-seed{seed}", {"recipe": "demo"} | keys, measure)
+        return study.result(f"{domain}-{name}-seed{seed}", {"recipe": "smollm2"} | keys, measure)
 
     def without_model(_):
         splits = load_environment(env, **tools).split(test_fraction=ROLLOUTS["test_fraction"])
@@ -138,7 +138,7 @@ def measure_domain(study, domain, seed):
 
     def base(folder):
         if study.quick:
-            return scores(model=str(study.train(folder, "demo", env=env, **tools).out / "base"))
+            return scores(model=str(study.train(folder, "smollm2", env=env, **tools).out / "base"))
         return scores(model=MODEL)
 
     return {

@@ -20,6 +20,8 @@ from mtrl_jax import evaluate, report, train
 FORMAT_VERSION = 1
 HERE = Path(__file__).parent
 QUIET = {"progress": False, "mlflow_experiment": None}
+# The comparisons of methods see each one alone, with no bound to even out their steps.
+UNAIDED = {"max_update_kl": 0, "task_order": "shuffled", "max_steps_without_signal": 0}
 # Enough to run every line of a script. The figures mean nothing.
 QUICK = {
     "model_name_or_path": "scratch",
@@ -113,7 +115,7 @@ class Study:
 
         def measure(folder):
             own = keys | {"warm_start_from": self.warm_start(recipe, env, seed, keys)}
-            run = self.train(folder, recipe, env=own.pop("played", env), seed=seed, **own)
+            run = self.train(folder, recipe, env=own.pop("played", env), seed=seed, **UNAIDED, **own)
             return history(run) | (self.test_success(env, folder) if test else {})
 
         keys |= SAMPLED

@@ -131,6 +131,7 @@ def time_steps(work, steps, **keys):
         "max_steps": steps,
         "max_epochs": steps,
         "max_steps_off_policy": 0,
+        "max_update_kl": 0,  # TRL makes no such forward pass
         "mlflow_experiment": None,
     }
     endless = patch("mtrl_jax.jobs.models.Sampler", lambda c, _, *rest: Sampler(c, (), *rest))

@@ -46,7 +46,7 @@ def test_an_update_that_no_share_makes_safe_is_not_taken():
 
 
 @pytest.mark.parametrize("is_on_policy", [True, False])
-@pytest.mark.parametrize(("rate", "bound"), [(1e-4, 0.002), (0.3, 0.002), (0.3, 0)])
+@pytest.mark.parametrize(("rate", "bound"), [(1e-4, 0.002), (0.3, 0.002), (0.3, np.inf)])
 def test_the_logged_kl_is_that_of_the_weights_that_were_kept(rate, bound, is_on_policy):
     learner, episodes = new_learner(), random_episodes(4)
     start = learner.weights
@@ -65,8 +65,8 @@ def test_the_logged_kl_is_that_of_the_weights_that_were_kept(rate, bound, is_on_
         for weights in (start, learner.weights)
     )
     assert logged["update_kl"] == pytest.approx(token_kl(before, after).mean(), rel=0.02)
-    assert (logged["update_kl"] > 0.002) == (not bound)
-    assert (logged["update_scale"] < 1) == (rate == 0.3 and bound > 0)
+    assert (logged["update_kl"] > 0.002) == (bound == np.inf)
+    assert (logged["update_scale"] < 1) == (rate == 0.3 and bound < np.inf)
     # Adam's first step moves each weight by the rate.
     moved = np.abs(flat(learner.weights) - flat(start)).max()
     assert moved == pytest.approx(rate * logged["update_scale"], rel=0.01)

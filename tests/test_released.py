@@ -112,6 +112,6 @@ def test_a_released_run_resumes(tiny_run):
     result = mtrl_jax.train("tiny", run, resume=True, max_steps=2, progress=False)
     assert result.metrics[:2] == stored and result.metrics[2]["step"] == 2
     assert mtrl_jax.report(run)["runs"][0]["steps"] == 2
-    assert result.metrics[2]["training/update_scale"] in (0, 1)
+    assert "training/update_scale" not in result.metrics[2]
     drawn = mtrl_jax.read_episodes(run / "episodes/train-000002.jsonl")[0][0]
     assert "<final_output>" in drawn.messages[0]["content"]

@@ -37,10 +37,7 @@ from mtrl_jax.model.rows import (
 from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.records import Sample
 
-STATISTICS = (
-    *("loss", "grad_norm", "clip_frac", "logprob_gap", "tokens_computed"),
-    *("update_skipped", "update_kl", "update_scale"),
-)
+STATISTICS = ("loss", "grad_norm", "clip_frac", "logprob_gap", "tokens_computed", "update_skipped")
 CPU_TILING, ACCELERATOR_TILING = (128, 256), (1024, 1024)
 """Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
 
@@ -109,16 +106,19 @@ class Learner:
         limit: UpdateLimit | None = None,
     ) -> dict[str, float]:
         """One optimizer step. Without sequences, or if it is not finite, nothing changes."""
+        movement = {"update_scale": 0.0, "update_kl": 0.0} if limit else {}
         if not sequences:
-            return dict.fromkeys(STATISTICS, 0)
+            return dict.fromkeys(STATISTICS, 0) | movement
         gradient, sums = self.gradient(sequences, objective, temperature)
         trainable, state, norm, finite = self.placement.jit(apply_update, self.adam, donate=(2,))(
             self.trainable, self.optimizer_state, gradient, np.float32(learning_rate)
         )
-        share = kl = 0.0
         if applied := bool(finite) and bool(np.isfinite(sums["loss"])):
-            share, kl = self._fit(trainable, limit, temperature) if limit else (1.0, 0.0)
-            self.trainable, self.optimizer_state = self._toward(trainable, share), state
+            if limit:
+                share, kl = self._fit(trainable, limit, temperature)
+                trainable = self._toward(trainable, share)
+                movement = {"update_scale": share, "update_kl": kl}
+            self.trainable, self.optimizer_state = trainable, state
         return {
             "loss": sums["loss"],
             "grad_norm": float(norm),
@@ -126,8 +126,7 @@ class Learner:
             "logprob_gap": sums["logprob_gap"] / sums["targets"],
             "tokens_computed": sums["tokens"],
             "update_skipped": int(not applied),
-            "update_kl": kl,
-            "update_scale": share,
+            **movement,
         }
 
     def gradient(

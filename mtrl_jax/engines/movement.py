@@ -15,7 +15,7 @@ AIM = 0.5
 @dataclass(frozen=True)
 class UpdateLimit:
     max_kl: float
-    """Per sampled token. With 0 the KL is measured, and not bounded."""
+    """Per sampled token."""
     sequences: Sequence[TrainingSequence]
     """Where it is measured."""
     is_on_policy: bool
@@ -39,7 +39,7 @@ def token_kl(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 def fit_to_bound(kl_at: Callable[[float], float], limit: UpdateLimit) -> tuple[float, float]:
     """A share of the update whose measured KL is within the bound, and that KL."""
-    bound = limit.max_kl or np.inf
+    bound = limit.max_kl
     # Each try costs a forward pass, and one update is much like the last.
     share = _aimed(*limit.last_fit, bound) if all(limit.last_fit) else 1.0
     for _ in range(MAX_TRIES):

@@ -13,7 +13,7 @@ from mtrl_jax.engines.movement import UpdateLimit
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Trajectory
 
-MAX_WATCHED_EPISODES = 128
+MAX_WATCHED_EPISODES = 32
 """An update's KL is measured on this many, which keeps it cheap in a large batch."""
 
 _compiled_advantages = jax.jit(compute_advantages, static_argnums=0)
@@ -60,7 +60,8 @@ def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]], version:
         sequence for sequence in sequences if regularised or sequence.targets.advantage.any()
     ]
     # Groups without a gradient count too: an update can harm the tasks that it did not learn from.
-    watched = [place for place in members if members[place].samples][:MAX_WATCHED_EPISODES]
+    across_groups = sorted(members, key=lambda place: place[1])
+    watched = [place for place in across_groups if members[place].samples][:MAX_WATCHED_EPISODES]
     limit = UpdateLimit(
         recipe.max_update_kl,
         [sequence for place in watched for sequence in by_place[place]],

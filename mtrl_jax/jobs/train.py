@@ -244,7 +244,7 @@ class Training:
             recipe, [[episode.trajectory() for episode in group] for group in groups], step - 1
         )
         share, kl = (self.rows[-1].get(f"training/update_{name}", 0.0) for name in ("scale", "kl"))
-        limit = replace(batch.limit, last_fit=(share, kl))
+        limit = replace(batch.limit, last_fit=(share, kl)) if recipe.max_update_kl else None
         update = self.learner.step(
             batch.trained, self.plan.objective, recipe.learning_rate, recipe.temperature, limit
         )

@@ -11,7 +11,9 @@ warm_start_learning_rate: 1.0e-3
 
 global_batch_size: 8
 group_size: 4
+task_order: shuffled
 learning_rate: 5.0e-5
+max_update_kl: 0
 max_steps: 8
 max_epochs: 100
 val_every: 8
