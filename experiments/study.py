@@ -115,7 +115,9 @@ class Study:
 
         def measure(folder):
             own = keys | {"warm_start_from": self.warm_start(recipe, env, seed, keys)}
-            run = self.train(folder, recipe, env=own.pop("played", env), seed=seed, **UNAIDED, **own)
+            run = self.train(
+                folder, recipe, env=own.pop("played", env), seed=seed, **UNAIDED, **own
+            )
             return history(run) | (self.test_success(env, folder) if test else {})
 
         keys |= SAMPLED

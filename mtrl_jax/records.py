@@ -126,6 +126,8 @@ class Trajectory:
 
     samples: Sequence[Sample]
     rewards: Sequence[float]
+    lapses: Sequence[int] = ()
+    """The turns that drew a reminder to submit."""
 
 
 @dataclass(frozen=True)
@@ -164,10 +166,10 @@ class Episode:
         messages = self.turns[turn].messages
         return messages[shared_length(seen, messages) :]
 
-    def trajectory(self) -> Trajectory:
+    def trajectory(self, lapses: Sequence[int] = ()) -> Trajectory:
         if self.reward is None:
             return Trajectory((), ())
-        return Trajectory(self.samples, self.reward.per_turn(len(self.turns)))
+        return Trajectory(self.samples, self.reward.per_turn(len(self.turns)), lapses)
 
 
 Group = Sequence[Episode]

@@ -10,7 +10,7 @@ from mtrl_jax.core.advantages import ESTIMATORS, NEED_GROUPS
 jitted = jax.jit(compute_advantages, static_argnums=0)
 CHECK_VALUES = {
     "group_based": (1.499997, -0.499999),
-    "max_likelihood": (2.999988, -0.999996),
+    "best_of_group": (4, 0),
     "rloo": (1, -1 / 3),
     "opo": (0.9, -0.1),
     "grpo_passk": (1.999996, 0),
@@ -45,6 +45,13 @@ def test_flat_groups_and_groups_of_one_give_exactly_zero(method):
 def test_a_failed_episode_is_absent_from_the_mean(missing):
     advantages = one_group("group_based", [-1, -0.5, missing], [1, 1, 0], normalize=False)
     assert advantages.tolist() == [-0.25, 0.25, 0]
+
+
+@pytest.mark.parametrize("shift", [0, -5])
+def test_the_best_episodes_share_the_weight_of_those_present(shift):
+    rewards = np.array([0.75, 0.5, 0.75, -0.1, 0.5, 0.5, 9]) + shift
+    advantages = one_group("best_of_group", rewards, [1, 1, 1, 1, 1, 1, 0])
+    assert advantages.tolist() == [3, 0, 3, 0, 0, 0, 0]
 
 
 def test_returns_are_discounted_by_turn():

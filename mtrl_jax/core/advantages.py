@@ -26,14 +26,18 @@ def group_based(rewards: Array, token_counts: Array, *, normalize: bool) -> Arra
     return _standardize(rewards.sum(-1), token_counts.any(-1), normalize)
 
 
-def max_likelihood(rewards: Array, token_counts: Array) -> Array:
-    """MaxRL (Tajwar et al. 2026), with rewards counted from the group's worst. [N, T] -> [N].
+def best_of_group(rewards: Array, token_counts: Array) -> Array:
+    """The episodes that tie for the best reward share the whole group's weight. [N, T] -> [N].
 
-    It climbs the log of each task's success rate, so a rare success outweighs many common ones.
+    With 0/1 rewards it climbs the log of each task's success rate, so a rare success counts as
+    much as many common ones, and no answer is pushed down for being rare.
     """
-    totals, present = rewards.sum(-1), token_counts.any(-1)
-    centered = _center(totals, present)
-    return centered / (1e-6 - centered.min())
+    present = token_counts.any(-1)
+    totals = jnp.where(present, rewards.sum(-1), -jnp.inf)
+    # Equal rewards can round differently when they are summed over different turns.
+    is_best = present & jnp.isclose(totals, totals.max(), rtol=1e-6, atol=0)
+    best, count = is_best.sum(), present.sum()
+    return jnp.where(is_best & (best < count), count / jnp.maximum(best, 1), 0.0)
 
 
 def rloo(rewards: Array, token_counts: Array) -> Array:
@@ -89,7 +93,7 @@ def monte_carlo(rewards: Array, token_counts: Array, *, gamma: float) -> Array:
 
 
 _PER_GROUP: list[Estimator] = [
-    *(group_based, max_likelihood, rloo, opo, grpo_passk, group_based_per_turn)
+    *(group_based, best_of_group, rloo, opo, grpo_passk, group_based_per_turn)
 ]
 _PER_BATCH: list[Estimator] = [gpg, reinforce_pp, reinforce_pp_baseline, monte_carlo]
 ESTIMATORS = {estimator.__name__: estimator for estimator in _PER_GROUP + _PER_BATCH}

@@ -47,7 +47,11 @@ def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]], version:
     # A user's estimator may be written in NumPy.
     estimate = _compiled_advantages if estimator in ESTIMATORS.values() else compute_advantages
     options = {"gamma": recipe.gamma, "normalize": recipe.advantage_normalization}
-    advantages = np.asarray(estimate(estimator, rewards, counts, **options))  # type: ignore[arg-type]
+    advantages = np.array(estimate(estimator, rewards, counts, **options))  # type: ignore[arg-type]
+    # An answer that the reminder saved earns nothing for the prose before it.
+    for (g, m), trajectory in members.items():
+        for turn in trajectory.lapses:
+            advantages[g, m, turn] = min(advantages[g, m, turn], 0)
 
     weights = token_weights(recipe.loss_aggregation, counts.sum(-1))
     by_place = {

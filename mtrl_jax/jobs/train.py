@@ -19,6 +19,7 @@ from mtrl_jax.engines.checkpoints import Checkpoints
 from mtrl_jax.engines.learner import Adam, Learner
 from mtrl_jax.engines.run_folder import RunFolder, new_folder
 from mtrl_jax.engines.tracking import Tracker
+from mtrl_jax.envs.submit import lapses
 from mtrl_jax.errors import RunError, Terminated, UserError
 from mtrl_jax.jobs import metrics, runtime, warm_start
 from mtrl_jax.jobs.alarms import History, diagnose
@@ -240,9 +241,8 @@ class Training:
 
     def _learn(self, step: int, groups: Sequence[Group]) -> Metrics:
         recipe = self.recipe
-        batch = build_batch(
-            recipe, [[episode.trajectory() for episode in group] for group in groups], step - 1
-        )
+        trajectories = [[e.trajectory(lapses(e)) for e in group] for group in groups]
+        batch = build_batch(recipe, trajectories, step - 1)
         share, kl = (self.rows[-1].get(f"training/update_{name}", 0.0) for name in ("scale", "kl"))
         limit = replace(batch.limit, last_fit=(share, kl)) if recipe.max_update_kl else None
         update = self.learner.step(
