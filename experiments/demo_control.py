@@ -14,4 +14,4 @@ def shuffled(rewards, token_counts):
     totals, tokens = np.array(rewards.sum(-1)), np.asarray(token_counts.sum(-1))
     for group, present in zip(totals, tokens > 0, strict=True):
         group[present] = rng.permutation(group[present])
-    return compute_advantages("group_based", totals[..., None], tokens[..., None])[..., 0]
+    return compute_advantages("best_of_group", totals[..., None], tokens[..., None])[..., 0]

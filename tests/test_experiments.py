@@ -31,7 +31,9 @@ def check_quick_mode(name, *arguments):
     return page
 
 
-@pytest.mark.parametrize("name", ["estimators", "grpo_rloo", "staleness", "rewards"])
+@pytest.mark.parametrize(
+    "name", ["estimators", "grpo_rloo", "staleness", "rewards", "reward_alone"]
+)
 def test_quick_studies(name):
     assert "figure.png" in check_quick_mode(name)
 

@@ -71,6 +71,13 @@ def test_a_branched_episode_counts_once():
     assert [s.targets.advantage.tolist() for s in batch.trained] == [[0.5], [-0.5], [-0.5], [-0.5]]
 
 
+def test_a_turn_that_drew_the_reminder_is_never_reinforced():
+    turns = [sample([1], [2]), sample([1, 2, 3], [4])]
+    group = [Trajectory(turns, [0, reward], lapses=[0]) for reward in (1, 0)]
+    recipe = Recipe(group_size=2, global_batch_size=1, max_turns=2, advantage_normalization=False)
+    assert build_batch(recipe, [group]).advantages.tolist() == [[[0, 0.5], [-0.5, -0.5]]]
+
+
 def test_skipped_episodes_stay_in_the_denominator():
     def group(*rewards):
         return [Trajectory([sample([1], [2, 3])], [reward]) for reward in rewards]

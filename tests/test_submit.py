@@ -19,7 +19,7 @@ from mtrl_jax import (
 )
 from mtrl_jax.engines.episode_files import write_episodes
 from mtrl_jax.envs.mixture import Mixture
-from mtrl_jax.envs.submit import REMINDER, REQUEST, field_schemas
+from mtrl_jax.envs.submit import REMINDER, REQUEST, field_schemas, lapses
 from mtrl_jax.jobs.demonstrations import gather_demonstrations
 from mtrl_jax.jobs.models import settle_answer_format
 from mtrl_jax.recipe import Recipe
@@ -70,6 +70,7 @@ def test_a_submit_on_the_last_turn_is_not_a_turn_cap():
 def test_prose_gets_one_reminder(replies, reminders, reward):
     episode = episode_of(*replies)
     assert sum(message["content"] == REMINDER for message in episode.messages) == reminders
+    assert lapses(episode) == [0] * reminders
     assert episode.reward.total == reward
 
 

@@ -24,14 +24,8 @@ from mtrl_jax.rollouts.service import find_agent
 
 RESUME_MAY_CHANGE = (
     *("max_steps", "max_epochs", "val_every", "save_every", "agent", "max_failed_fraction"),
-    *(
-        "max_steps_without_signal",
-        "rollout_",
-        "kv_cache_tokens",
-        "parallelism",
-        "micro_batch_tokens",
-    ),
-    *("mlflow_experiment", "traces_per_step"),
+    *("rollout_", "kv_cache_tokens", "parallelism", "micro_batch_tokens"),
+    *("max_steps_without_signal", "mlflow_experiment", "traces_per_step"),
     *("prefill_price", "cached_price", "sample_price", "train_price"),
 )
 """Keys, or their beginnings."""

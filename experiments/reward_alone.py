@@ -1,0 +1,140 @@
+"""Learning from reward alone.
+
+`python experiments/reward_alone.py` trains Granite 4.0 350M by the `demo` recipe, with no
+demonstrations. Only the task and the number of steps change, except where a row names another rate
+or shuffles the rewards within each group. `shop` is the README's example, read from that page.
+`library` is in `experiments/procedures.py`, and was written after the recipe's settings were fixed.
+The settings were chosen on training tasks of `refund`, `shop` and `moderation`.
+
+Success is the independent score on 60 test tasks: decoded greedily, and sampled twice each at
+temperature 1. The constant answer is the commonest one among those tasks. A curve is the success of
+each step's sampled rollouts, on 8 tasks that the policy has not yet trained on.
+"""
+
+import re
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from study import HERE, Study, panels, percent, plot
+
+from mtrl_jax import export, load_environment, load_recipe, read_episodes
+
+TEST_TASKS = 60
+DEMO = load_recipe("demo")
+STEPS, RATE = DEMO.max_steps, DEMO.learning_rate
+RUNS = {
+    "refund-seed0": {"env": "refund", "max_eval_tasks": DEMO.max_eval_tasks},  # `make demo`
+    **{f"refund-seed{seed}": {"env": "refund", "seed": seed} for seed in (1, 2)},
+    "refund-shuffled_rewards": {"env": "refund", "advantage_method": "demo_control.py:shuffled"},
+    "shop": {"env": "shop"},
+    "shop-a_third_of_the_rate": {"env": "shop", "learning_rate": RATE / 3},
+    "shop-five_times_the_rate": {"env": "shop", "learning_rate": RATE * 5},
+    "library-required_steps": {"env": "procedures.py:library_with_steps", "max_steps": 20},
+    "library-outcome_alone": {"env": "procedures.py:library", "max_steps": 20},
+    "moderation-required_steps": {"env": "procedures.py:moderation_with_steps", "max_steps": 26},
+    "moderation-outcome_alone": {"env": "moderation", "max_steps": 26},
+}
+
+
+def located(study, keys):
+    """The keys, with the folders of the files that they name."""
+    if keys["env"] == "shop":
+        example = re.search(r"```python\n(.*?)```", (HERE.parent / "README.md").read_text(), re.S)
+        study.runs.mkdir(parents=True, exist_ok=True)
+        (study.runs / "shop.py").write_text(example[1])
+        return keys | {"env": f"{study.runs / 'shop.py'}:env"}
+    return {key: str(HERE / v) if ".py:" in str(v) else v for key, v in keys.items()}
+
+
+def score(study, env, run, step):
+    """Through an exported model, since scoring a run would score its start again each time."""
+    keys = {key: getattr(DEMO, key) for key in ("sampling_max_tokens", "max_turns")}
+    keys |= {"max_eval_tasks": TEST_TASKS, "answer_format": "tool"}
+    with tempfile.TemporaryDirectory() as folder:
+        model = str(export(run, Path(folder) / "model", merge=True, checkpoint=step))
+        greedy, sampled = (
+            study.evaluate(env, model=model, eval_group_size=n, out=f"{folder}/{n}", **keys)
+            for n in (1, 2)
+        )
+        episodes = [group[0] for group in read_episodes(next(Path(folder).glob("1/*.jsonl")))]
+    outcomes = Counter(outcome(episode) for episode in episodes)
+    return {
+        "greedy": greedy["success_rate"],
+        "sampled": sampled["success_rate"],
+        "greedy_outcomes": dict(sorted(outcomes.items())),
+        "transcripts": [episode.messages[1:] for episode in episodes[:4]],
+    }
+
+
+def outcome(episode):
+    """The right answer, the tools that were called, and the answer that was given."""
+    calls = [
+        "/".join(map(str, result.arguments.values())) if result.is_final else result.name
+        for result in episode.tool_results
+    ]
+    return f"{'/'.join(episode.task.labels.values())}: {', '.join(calls)}"
+
+
+def constant_success(env):
+    tasks = load_environment(env).split()["test"][:TEST_TASKS]
+    return max(Counter(str(task.labels) for task in tasks).values()) / len(tasks)
+
+
+def measure_run(study, label, keys):
+    task, own = label.partition("-")[0], located(study, keys)
+
+    def trained(folder):
+        # Test tasks are scored below, so validation would only take time.
+        run = study.train(folder, "demo", **{"max_eval_tasks": 1, "save_every": 1} | own)
+        rows, started = run.metrics[1:], time.monotonic()
+        return score(study, own["env"], folder, "last") | {
+            "steps": [row["step"] for row in rows],
+            "training_success": [row["rollout/success_rate"] for row in rows],
+            "update_kl": [row["training/update_kl"] for row in rows],
+            "training_s": sum(r["timing_s/rollout"] + r["timing_s/policy_update"] for r in rows),
+            # Right for a run that was resumed, too.
+            "seconds": sum(row["timing_s/step"] for row in rows) + time.monotonic() - started,
+        }
+
+    def untrained(_):
+        scores = score(study, own["env"], study.runs / label, 0)
+        return scores | {"constant": constant_success(own["env"])}
+
+    result = study.result(label, {"recipe": "demo", "max_steps": STEPS} | keys, trained)
+    return result | {"base": study.result(f"{task}-base", {"recipe": "demo"}, untrained)}
+
+
+def main():
+    study = Study(__file__, __doc__, ("--only", "a regular expression for the runs' names"))
+    only = "refund-s(eed0|h)" if study.quick else study.options.only or ""
+    by_task = {}
+    for label, keys in RUNS.items():
+        if re.search(only, label):
+            task, _, variant = label.replace("_", " ").replace("seed", "seed ").partition("-")
+            by_task.setdefault(task, {})[variant or "as it is"] = measure_run(study, label, keys)
+    rows = [
+        {
+            "Task": f"`{task}`",
+            "Run": variant,
+            "Steps": len(result["steps"]),
+            "Constant answer, %": percent(result["base"]["constant"]),
+            **{
+                f"{way.title()}, %": f"{percent(result['base'][way])} to {percent(result[way])}"
+                for way in ("greedy", "sampled")
+            },
+            "Minutes of training": round(result["training_s"] / 60),
+        }
+        for task, own in by_task.items()
+        for variant, result in own.items()
+    ]
+    figure, grid = panels(1, len(by_task))
+    for axes, (task, own) in zip(grid[0], by_task.items(), strict=True):
+        plot(axes, task, {name: [result] for name, result in own.items()}, y="training_success")
+        axes.set(ylabel="Success on new tasks, sampled", ylim=(0, 1.02))
+    study.publish(rows, figure=figure)
+
+
+if __name__ == "__main__":
+    main()
