@@ -19,7 +19,8 @@ from pathlib import Path
 
 from study import HERE, Study, panels, percent, plot
 
-from mtrl_jax import export, load_environment, load_recipe, read_episodes
+from mtrl_jax import export, load_environment, read_episodes
+from mtrl_jax.recipe import load_recipe
 
 TEST_TASKS = 60
 DEMO = load_recipe("demo")

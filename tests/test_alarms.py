@@ -75,6 +75,8 @@ def test_healthy_and_solved_runs_raise_nothing(seed):
         curves(seed, analysis__batch_valid_ratio=0.3, analysis__zero_adv_solved_frac=0.6) == set()
     )
     assert curves(seed, reward=0.97, **solved) == set()
+    just_solved = np.r_[np.linspace(0.2, 0.7, STEPS - 3), [1.0] * 3]
+    assert curves(seed, reward=just_solved, training__entropy=solved["training__entropy"]) == set()
 
 
 @pytest.mark.parametrize("steps", [1, 4])

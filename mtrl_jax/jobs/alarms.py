@@ -182,7 +182,9 @@ def no_signal(run: History) -> Iterator[Finding]:
 
 def collapse(run: History) -> Iterator[Finding]:
     entropy, reward = run.series("training/entropy"), run.series("rollout/reward/mean")
-    if len(entropy) > WINDOW and not run.solved and entropy[-3:].mean() < entropy[:3].mean() / 10:
+    # Entropy also falls in the very steps that solve a task.
+    solved = run.solved or replace(run, rows=run.rows[-3:]).solved
+    if len(entropy) > WINDOW and not solved and entropy[-3:].mean() < entropy[:3].mean() / 10:
         yield Finding(
             "warning",
             "entropy_collapse",
