@@ -94,7 +94,6 @@ def measure_run(study, label, keys):
             "steps": [row["step"] for row in rows],
             "training_success": [row["rollout/success_rate"] for row in rows],
             "update_kl": [row["training/update_kl"] for row in rows],
-            "training_s": sum(r["timing_s/rollout"] + r["timing_s/policy_update"] for r in rows),
             # Right for a run that was resumed, too.
             "seconds": sum(row["timing_s/step"] for row in rows) + time.monotonic() - started,
         }
@@ -105,6 +104,14 @@ def measure_run(study, label, keys):
 
     result = study.result(label, {"recipe": "demo", "max_steps": STEPS} | keys, trained)
     return result | {"base": study.result(f"{task}-base", {"recipe": "demo"}, untrained)}
+
+
+def curves(by_task):
+    figure, grid = panels(1, len(by_task))
+    for axes, (task, own) in zip(grid[0], by_task.items(), strict=True):
+        plot(axes, task, {name: [result] for name, result in own.items()}, y="training_success")
+        axes.set(ylabel="Success on new tasks, sampled", ylim=(0, 1.02))
+    return figure
 
 
 def main():
@@ -125,16 +132,14 @@ def main():
                 f"{way.title()}, %": f"{percent(result['base'][way])} to {percent(result[way])}"
                 for way in ("greedy", "sampled")
             },
-            "Minutes of training": round(result["training_s"] / 60),
         }
         for task, own in by_task.items()
         for variant, result in own.items()
     ]
-    figure, grid = panels(1, len(by_task))
-    for axes, (task, own) in zip(grid[0], by_task.items(), strict=True):
-        plot(axes, task, {name: [result] for name, result in own.items()}, y="training_success")
-        axes.set(ylabel="Success on new tasks, sampled", ylim=(0, 1.02))
-    study.publish(rows, figure=figure)
+    study.publish(rows, figure=curves(by_task))
+    if "refund" in by_task:  # for the README
+        demo = curves({"refund": by_task["refund"]})
+        demo.savefig(study.results / "demo.png", dpi=90, metadata={"Software": None})
 
 
 if __name__ == "__main__":

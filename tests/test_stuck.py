@@ -53,7 +53,7 @@ def test_successes_need_no_explanation():
 
 
 def test_a_stuck_run_stops_early_with_an_episode_and_can_go_on(quick):
-    keys = quick | {"max_steps": 50, "sampling_max_tokens": 3}
+    keys = quick | {"max_steps": 50, "sampling_max_tokens": 1}
     done = mtrl("train", "tiny", "--out", "run", *arguments(keys))
     assert done.returncode == 1
     assert "training stopped" in done.stdout and "user: " in done.stdout
