@@ -55,15 +55,12 @@ def score(study, env, run, step):
     keys |= {"max_eval_tasks": TEST_TASKS, "answer_format": "tool"}
     with tempfile.TemporaryDirectory() as folder:
         model = str(export(run, Path(folder) / "model", merge=True, checkpoint=step))
-        greedy, sampled = (
-            study.evaluate(env, model=model, eval_group_size=n, out=f"{folder}/{n}", **keys)
-            for n in (1, 2)
-        )
-        episodes = [group[0] for group in read_episodes(next(Path(folder).glob("1/*.jsonl")))]
+        scored = study.evaluate(env, model=model, eval_group_size=2, out=f"{folder}/eval", **keys)
+        episodes = [group[0] for group in read_episodes(f"{folder}/eval/greedy-episodes.jsonl")]
     outcomes = Counter(outcome(episode) for episode in episodes)
     return {
-        "greedy": greedy["success_rate"],
-        "sampled": sampled["success_rate"],
+        "greedy": scored["greedy_success_rate"],
+        "sampled": scored["sampled_success_rate"],
         "greedy_outcomes": dict(sorted(outcomes.items())),
         "transcripts": [episode.messages[1:] for episode in episodes[:4]],
     }

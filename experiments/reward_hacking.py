@@ -22,6 +22,6 @@ def hedger(task, rng):
 def hack(tiny_run, out, **keys):
     """What `check` finds beforehand, and the run."""
     findings = check("refund", reward=loose_reward)["findings"]
-    base = export(tiny_run, Path(out) / "base")
+    base = export(tiny_run, Path(out) / "base", checkpoint="last")
     hacked = {"reward": loose_reward, "warm_start_policy": hedger, "warm_start_demonstrations": 960}
     return findings, train("tiny", Path(out) / "run", model_name_or_path=base, **hacked | keys)

@@ -125,7 +125,7 @@ class Study:
         return self.result(f"{label}-seed{seed}", settings, measure)
 
     def test_success(self, env, run):
-        scored = self.evaluate(env, run=run, **SAMPLED)
+        scored = self.evaluate(env, run=run, checkpoint="last", **SAMPLED)
         return {"test": scored["success_rate"], "test_at_start": scored["baseline"]["success_rate"]}
 
     def publish(self, *tables, figure=None):

@@ -11,6 +11,7 @@ import click
 
 import mtrl_jax
 from mtrl_jax.errors import RunError, Terminated, UserError, describe
+from mtrl_jax.redaction import hide_secrets, printable
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
@@ -19,12 +20,14 @@ _run = click.option("--run", metavar="DIR", help="A run's folder.")
 _endpoint = click.option(
     "--endpoint",
     metavar="URL",
-    help="An OpenAI-compatible URL ending in /v1. --model names the model there, and "
-    "OPENAI_API_KEY holds its key.",
+    help="An OpenAI-compatible URL ending in /v1. --model names the model there.",
 )
-_checkpoint = click.option(
-    "--checkpoint", default="last", show_default=True, help="last, best, or a step's number."
+_key = click.option(
+    "--api-key-variable",
+    metavar="NAME",
+    help="The environment variable with the endpoint's key.  [default: OPENAI_API_KEY, for OpenAI]",
 )
+_checkpoint = click.option("--checkpoint", help="best, last, or a step's number.  [default: best]")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -79,6 +82,7 @@ def train(
 @_model
 @_run
 @_endpoint
+@_key
 @_checkpoint
 @click.option(
     "--split", type=click.Choice(["test", "val", "train", "all"]), default="test", show_default=True
@@ -97,6 +101,7 @@ def evaluate(env: str, overrides: tuple[str, ...], as_json: bool, **options: Any
 @_model
 @_run
 @_endpoint
+@_key
 @_json
 def check(env: str, overrides: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Audit ENV's data, tools and reward. Exits with 1 if it finds an error."""
@@ -146,7 +151,7 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except (UserError, RunError) as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(printable(f"Error: {hide_secrets(str(error))}"), err=True)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except click.Abort as abort:
         sys.exit(143 if isinstance(abort.__cause__, Terminated) else 130)
@@ -161,7 +166,7 @@ def _train_with_others(job: Callable[[], dict[str, Any]], as_json: bool, *place:
     try:
         _finish("train", as_json, job) if hosts.is_leader() else job()
     except BaseException as error:
-        click.echo(f"Error: {describe(error)}", err=True)
+        click.echo(printable(f"Error: {describe(error)}"), err=True)
         # An ordinary exit would wait for the other processes, which are waiting for this one.
         os._exit(2 if isinstance(error, UserError) else 1)
 

@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+from mtrl_jax.redaction import hide_secrets
+
+MAX_ERROR_CHARACTERS = 4000
+
 
 class UserError(ValueError):
     """Bad input. The message names the file, key or row, and the fix."""
@@ -25,4 +29,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    """The one way in which an exception becomes text that is stored or shown."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return ": ".join(filter(None, (type(error).__name__, message_of(error))))
+
+
+def message_of(error: BaseException) -> str:
+    # Cut last, so that no secret is cut in half and missed.
+    return hide_secrets(str(error)[: 10 * MAX_ERROR_CHARACTERS])[:MAX_ERROR_CHARACTERS]

@@ -1,25 +1,20 @@
 """Reading text and JSON as people save them, and writing files whole or not at all."""
 
-import codecs
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from mtrl_jax.errors import UserError
 
 MEGABYTE = 1 << 20
 MAX_FILE_BYTES = 256 * MEGABYTE
-
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# How UTF-8's accented letters and punctuation look among the lines of a Windows-1252 file.
+_DAMAGE: dict[str | None, str] = {"cp1252": "\0|[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac"}
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -37,18 +32,11 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """UTF-8, UTF-16, UTF-32 or Windows-1252 text, with line ends as "\\n"."""
     data = read_bytes(path, limit)
-    encoding = _guess_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{path}, line {line}: not valid {encoding.removesuffix('-sig')} text. "
-            "Save the file as UTF-8."
-        ) from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UserError(f"{path}, line {line}: a NUL byte, so this is not a text file.")
+    decoded = UnicodeDammit(data, [json.detect_encoding(data), "cp1252"])
+    text = decoded.unicode_markup or ""
+    if damage := re.search(_DAMAGE.get(decoded.original_encoding, "\0"), text):
+        line = text.count("\n", 0, damage.start()) + 1
+        raise UserError(f"{path}, line {line}: not text in one encoding. Save the file as UTF-8.")
     return re.sub(r"\r*\n|\r", "\n", text)
 
 
@@ -69,27 +57,21 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
             yield number, _parse_json(line, path, number)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | Iterable[str]) -> None:
     """A reader sees the old file or the new one, even if this process is killed."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
+        file.writelines([text] if isinstance(text, str) else text)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
 
 
-def _guess_encoding(data: bytes) -> str:
-    for bom, encoding in _BOMS.items():
-        if data.startswith(bom):
-            return encoding
-    head = data[:1024]
-    if head.count(0) > len(head) / 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    lenient = data.decode("utf-8", "surrogateescape")
-    valid_in_utf8 = re.search("[\x80-\ud7ff\ue000-\U0010ffff]", lenient)
-    # A file with both kinds of byte is damaged UTF-8, which Windows-1252 would garble.
-    return "utf-8" if valid_in_utf8 or data.isascii() else "cp1252"
+def local_path(written: str | Path) -> Path:
+    """Where a job is to write. `Path` would take gs://bucket for a folder named `gs:`."""
+    if re.match(r"[a-zA-Z][\w+.-]+:/", str(written)):
+        raise UserError(f"{written} is a URL. Name a local folder, or mount the bucket as one.")
+    return Path(written).expanduser().absolute()
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:

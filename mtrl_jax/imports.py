@@ -67,6 +67,16 @@ def import_function(reference: str | Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def reference_to(code: object) -> str | None:
+    """The `module:name` under which another process would find it, if there is one."""
+    name, module = getattr(code, "__name__", ""), str(getattr(code, "__module__", "__main__"))
+    # Our own submodules are internal, and may move.
+    module = "mtrl_jax" if module.startswith("mtrl_jax.") else module
+    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not code:
+        return None
+    return f"{sys.modules[module].__file__ if module.startswith(_PREFIX) else module}:{name}"
+
+
 def _make_importable(folder: Path) -> None:
     # Last on the path, so that a user's `random.py` shadows nothing.
     if str(folder) not in sys.path:

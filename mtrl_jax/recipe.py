@@ -1,7 +1,6 @@
 """A job's settings: flat keys from a YAML file, with overrides."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,7 +20,9 @@ from pydantic import (
 
 from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.files import MEGABYTE, read_text
+from mtrl_jax.imports import reference_to
 from mtrl_jax.records import Sampling
+from mtrl_jax.redaction import hide_secrets
 
 FORMAT_VERSION = 2
 VERSION_1_DEFAULTS = {
@@ -39,7 +40,7 @@ PYTHON_OBJECT = "<Python object>"
 
 _PATH_KEYS = (
     *("model_name_or_path", "env", "agent", "dataset", "reward", "scorer", "replay_file"),
-    *("advantage_method", "loss_fn", "warm_start_file", "warm_start_from"),
+    *("advantage_method", "loss_fn", "warm_start_file", "warm_start_from", "validation_dataset"),
 )
 
 
@@ -77,6 +78,7 @@ class Recipe(BaseModel):
     env: Any = None
     agent: Code | list[str] | None = None
     dataset: str | None = None
+    validation_dataset: str | None = None
     reward: Code | None = None
     scorer: Code | None = None
     answer_format: Literal["auto", "tool", "tags"] = "auto"
@@ -85,6 +87,7 @@ class Recipe(BaseModel):
     val_fraction: Share = 0.15
     test_fraction: Share = 0.15
     has_training_permission: bool = False
+    accepted_findings: Annotated[list[str], BeforeValidator(_as_list)] = []
 
     warm_start_from: str | None = None
     warm_start_demonstrations: NonNegativeInt = 0
@@ -132,7 +135,7 @@ class Recipe(BaseModel):
     rollout_server_port: Annotated[int, Field(ge=0, le=65535)] = 0
     rollout_server_url: str | None = None
 
-    val_every: PositiveInt = 10
+    val_every: NonNegativeInt = 10
     max_eval_tasks: PositiveInt | None = None
     eval_group_size: PositiveInt = 1
     pass_k_values: Annotated[list[PositiveInt], BeforeValidator(_as_list)] = [1, 2, 4, 8, 16, 32]
@@ -149,24 +152,21 @@ class Recipe(BaseModel):
     def sampling(self) -> Sampling:
         return Sampling(self.sampling_max_tokens, self.temperature, self.sampling_top_p)
 
-    @property
-    def eval_sampling(self) -> Sampling:
-        return self.sampling if self.eval_group_size > 1 else Sampling(self.sampling_max_tokens, 0)
-
     def updated(self, **overrides: Any) -> "Recipe":
         return _validate(dict(self) | _anchor(overrides, Path.cwd()), "")
 
-    def plain(self) -> dict[str, Any]:
-        """The keys as YAML or JSON can hold them."""
-        return {key: _plain(value) for key, value in self}
+    @property
+    def decodings(self) -> dict[str, tuple[int, Sampling]]:
+        """How held-out tasks are played: rollouts each, and sampling. The first is the headline."""
+        ways = {"greedy": (1, Sampling(self.sampling_max_tokens, 0))}
+        if not self.temperature:
+            return {"greedy": (self.eval_group_size, self.sampling)}
+        sampled = {"sampled": (self.eval_group_size, self.sampling)}
+        return sampled | ways if self.eval_group_size > 1 else ways | sampled
 
-    def shareable(self) -> dict[str, str]:
-        """The keys as text, without the password or query of any URL."""
-        secrets = r"(?<=://)[^/@\s]+@|\?[^\s,']*"
-        texts = {key: str(value) for key, value in self.plain().items()}
-        return {
-            key: re.sub(secrets, "", text) if "://" in text else text for key, text in texts.items()
-        }
+    def plain(self) -> dict[str, Any]:
+        """The keys as YAML or JSON can hold them, and without the secrets in any URL."""
+        return {key: _plain(value) for key, value in self}
 
 
 def load_recipe(source: "str | Path | Mapping[str, Any] | Recipe", /, **overrides: Any) -> Recipe:
@@ -284,4 +284,6 @@ def _plain(value: Any) -> Any:
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
-    return value if isinstance(value, str | int | float | None) else PYTHON_OBJECT
+    if isinstance(value, str):
+        return hide_secrets(value) if "://" in value else value
+    return value if isinstance(value, int | float | None) else reference_to(value) or PYTHON_OBJECT

@@ -12,7 +12,11 @@ ToolSchema = dict[str, Any]
 
 Metrics = dict[str, Any]
 
-Ending = Literal["finished", "turn_cap", "context_full", "failed", "timed_out"]
+Ending = Literal["finished", "turn_cap", "context_full", "crashed", "failed", "timed_out"]
+"""`crashed` is an agent's exception after a reply. The last two are never judged."""
+
+Blame = Literal["policy", "outage", "code"]
+"""Whose doing an attempt's end is: the policy's, the infrastructure's, or the user's code's."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Task:
     id: str = ""
     env: str = ""
     """The name of the task's environment. A job fills it in."""
+    messages: Sequence[Message] = ()
+    """Where a dataset's prompt is a conversation, the built-in agent opens with these instead."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,15 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     stop: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """What a client demands of a reply's tool calls."""
+
+    required: bool = False
+    name: str = ""
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,10 @@ class Turn:
     """The lengths of the prompt and the reply, where the policy tells them."""
     started: float = 0.0
     ended: float = 0.0
+    forced_ids: Sequence[int] = ()
+    """The start of the reply that `tool_choice` dictated. It ends the sample's prompt."""
+    original: Message | None = None
+    """The reply as an endpoint sent it, where it has fields of its own that must go back."""
 
 
 @dataclass(frozen=True)
@@ -143,18 +162,30 @@ class Episode:
     error: str = ""
     world: Any = field(default=None, compare=False, repr=False)
     """The episode's live `World`, while its reward and score are computed."""
+    blame: Blame = "policy"
+    retried: Sequence[Blame] = ()
+    """The attempts that this one replaced."""
+    final_turn: int = -1
+    """The turn that ends the task's own conversation, which a side call may outlast."""
 
     @property
     def messages(self) -> list[Message]:
-        """The conversation as of the last turn."""
-        return [*self.turns[-1].messages, self.turns[-1].reply] if self.turns else []
+        """The task's conversation, as of its last turn."""
+        last = self.turns[self.final_turn] if self.turns else None
+        return [*last.messages, last.reply] if last else []
+
+    @property
+    def counts(self) -> bool:
+        """Whether it belongs in a success rate: all do but those that never tested the policy."""
+        tested = self.blame == "policy" or (self.blame == "code" and self.turns)
+        return bool(tested or self.score or self.reward)
 
     @property
     def final_text(self) -> str:
         """The output of the tool that ended the episode, or else the last reply's text."""
         if final := [result.output for result in self.tool_results if result.is_final]:
             return final[0]
-        return (self.turns[-1].reply.get("content") or "") if self.turns else ""
+        return (self.messages[-1].get("content") or "") if self.turns else ""
 
     @property
     def samples(self) -> list[Sample]:

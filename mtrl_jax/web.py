@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import ssl
 from functools import cache
 from typing import Any
@@ -12,19 +13,32 @@ import httpx
 
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.files import MEGABYTE
+from mtrl_jax.redaction import HIDDEN, hide_secrets
 
 MAX_REPLY_BYTES = 16 * MEGABYTE
 CONNECT_TIMEOUT_S = 10.0
 RETRIES = 4
 FIRST_BACKOFF_S = 0.5
 LONGEST_BACKOFF_S = 60.0
+OPENAI_KEY, OPENAI_URL = "OPENAI_API_KEY", "https://api.openai.com/v1"
+_SAMPLING_FIELDS = ("temperature", "top_p")
+
+
+class Refused(Exception):
+    """An endpoint turned a request down for what it held. Sending it again would not help."""
+
+
+class Unreachable(ConnectionError):
+    """No connection was made."""
 
 
 def check_url(url: str, what: str) -> str:
+    if HIDDEN in url:
+        raise UserError(f"{what} holds a secret, which a run does not store. Give the URL again.")
     try:
         parsed = httpx.URL(url.strip())
     except httpx.InvalidURL as error:
-        raise UserError(f"{what} is not a valid URL: {error}") from error
+        raise UserError(f"{what} is not a valid URL: {hide_secrets(str(error))}") from error
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise UserError(f"{what} should be a URL that starts with http:// or https://.")
     return url.strip()
@@ -53,7 +67,8 @@ async def send(url: str, body: Any = None, headers: dict[str, str] | None = None
                 if len(received) > MAX_REPLY_BYTES:
                     raise ConnectionError(f"{public_part(url)} sent too large a reply.")
     except httpx.HTTPError as error:
-        raise ConnectionError(f"No reply from {public_part(url)}: {describe(error)}") from error
+        kind = Unreachable if isinstance(error, httpx.ConnectError) else ConnectionError
+        raise kind(f"No reply from {public_part(url)}: {describe(error)}") from error
     kept = {name: reply.headers[name] for name in ("retry-after",) if name in reply.headers}
     return httpx.Response(reply.status_code, headers=kept, content=bytes(received))
 
@@ -61,13 +76,27 @@ async def send(url: str, body: Any = None, headers: dict[str, str] | None = None
 class Endpoint:
     """An OpenAI-compatible server. `base_url` ends in /v1."""
 
-    def __init__(self, base_url: str, model: str | None, api_key_variable: str) -> None:
-        self.url = check_url(base_url, "The endpoint").rstrip("/")
-        self.model, self._key_variable = model, api_key_variable
+    def __init__(self, base_url: str, model: str | None, api_key_variable: str | None) -> None:
+        """Unless a variable is named, OPENAI_API_KEY goes only to the server that it is for."""
+        self.url, self.model = check_url(base_url, "The endpoint"), model
+        home = httpx.URL(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+        is_home = (home.scheme, home.netloc) == ((own := httpx.URL(self.url)).scheme, own.netloc)
+        self._key_variable = api_key_variable or (OPENAI_KEY if is_home else "")
+        self.refused_fields: set[str] = set()
+        """Those that the model does not take, as reasoning models refuse a temperature."""
 
     async def chat(self, **body: Any) -> dict[str, Any]:
         """The completion. Without a model's name, the server's only model is used."""
-        reply = await self._request("chat/completions", {"model": await self.find_model()} | body)
+        body = {"model": await self.find_model()} | body
+        while True:
+            sent = _without(body, self.refused_fields)
+            try:
+                reply = await self._request("chat/completions", sent)
+                break
+            except Refused as refusal:
+                self.refused_fields |= _fields_named(str(refusal))
+                if _without(body, self.refused_fields) == sent:
+                    raise
         try:
             reply["choices"][0]["message"].keys()
         except (KeyError, IndexError, TypeError, AttributeError) as error:
@@ -77,7 +106,7 @@ class Endpoint:
     async def find_model(self) -> str:
         if self.model is None:
             names = []
-            with contextlib.suppress(ConnectionError, TimeoutError, KeyError, TypeError):
+            with contextlib.suppress(ConnectionError, Refused, TimeoutError, KeyError, TypeError):
                 listing = await asyncio.wait_for(
                     self._request("models", None, 0), CONNECT_TIMEOUT_S
                 )
@@ -90,22 +119,51 @@ class Endpoint:
     async def _request(self, path: str, body: Any, retries: int = RETRIES) -> Any:
         key = os.environ.get(self._key_variable, "").strip()
         headers = {"Authorization": f"Bearer {key}"} if key else {}
+        base = httpx.URL(self.url)
+        url = str(base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
         for attempt in range(retries + 1):
-            reply = await send(f"{self.url}/{path}", body, headers)
-            if attempt == retries or (reply.status_code != 429 and reply.status_code < 500):
-                break
             wait = FIRST_BACKOFF_S * 2**attempt
-            with contextlib.suppress(ValueError):
-                wait = max(0.0, float(reply.headers.get("retry-after", wait)))
+            try:
+                reply = await send(url, body, headers)
+            except ConnectionError as error:
+                if attempt == retries or isinstance(error, Unreachable):
+                    raise
+            else:
+                if attempt == retries or not is_outage_status(reply.status_code):
+                    break
+                with contextlib.suppress(ValueError):
+                    wait = max(0.0, float(reply.headers.get("retry-after", wait)))
             await asyncio.sleep(min(wait, LONGEST_BACKOFF_S))
         with contextlib.suppress(ValueError, RecursionError):
             if reply.is_success:
                 return reply.json()
-        text = reply.text.replace(key, "[key]") if key else reply.text
-        hint = f" Set {self._key_variable}." if reply.status_code in (401, 403) else ""
-        raise ConnectionError(
-            f"{public_part(self.url)} answered {reply.status_code}: {text[:300]}{hint}"
-        )
+        text = hide_secrets(reply.text[:4000].replace(key, HIDDEN) if key else reply.text[:4000])
+        problem = f"{public_part(self.url)} answered {reply.status_code}: {text[:600]}"
+        if reply.status_code in (400, 413, 422):
+            raise Refused(problem)
+        if reply.status_code in (401, 403):
+            fix = self._key_variable or "api_key_variable to the variable that holds its key"
+            problem += f" Set {fix}."
+        raise ConnectionError(problem)
+
+
+def is_outage_status(status: object) -> bool:
+    return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
+
+
+def _fields_named(refusal: str) -> set[str]:
+    if not re.search(r"(?i)support|permit|allow|unrecogni[sz]ed|unknown|remove", refusal):
+        return set()
+    names = ("max_tokens", "reasoning_content", *_SAMPLING_FIELDS)
+    return {name for name in names if re.search(rf"\b{name}\b", refusal)}
+
+
+def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    kept = {name: value for name, value in body.items() if name not in refused}
+    if "max_tokens" in refused and "max_tokens" in body:
+        kept["max_completion_tokens"] = body["max_tokens"]
+    messages = [{k: v for k, v in m.items() if k not in refused} for m in body["messages"]]
+    return kept | {"messages": messages}
 
 
 @cache

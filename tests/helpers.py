@@ -53,7 +53,7 @@ class Puppet:
     """A sampler that says what `speak(prompt's text)` returns: text, or ids."""
 
     def __init__(self, speak, template=TEMPLATE, window=100_000, delay=0.0):
-        self.chat = ChatFormat(byte_tokenizer(template))
+        self.chat = ChatFormat(byte_tokenizer(template), as_in_format_1=template is None)
         self.speak, self.delay, self.version, self.asked = speak, delay, 0, []
         self.policy = ModelPolicy(self.chat, self, window)
 
@@ -144,12 +144,14 @@ def is_listening(port):
 
 
 @contextmanager
-def http_server(handle):
+def http_server(handle, paths=None):
     """Yields a loopback URL. `handle(body, headers)` gives JSON, or (status, JSON)."""
+    paths = [] if paths is None else paths
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            paths.append(self.path)
             reply = handle(body, self.headers)
             status, reply = reply if isinstance(reply, tuple) else (200, reply)
             self.send_response(status)

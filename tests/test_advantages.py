@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -89,3 +91,14 @@ def test_a_users_estimator_by_import_path(tmp_path):
     assert compute_advantages("mine.py:double", [[[1, 2]]], [[[1, 1]]]).tolist() == [[[6, 6]]]
     with pytest.raises(UserError, match="Did you mean 'rloo'"):
         compute_advantages("rlo", [[[1]]], [[[1]]])
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_built_in_estimator_can_be_called_as_a_users_is(name):
+    def copy(rewards, counts):
+        named = inspect.signature(ESTIMATORS[name]).parameters
+        options = {key: 1 for key in ("gamma", "normalize") if key in named}
+        return ESTIMATORS[name](rewards, counts, **options)
+
+    batch = [[[1], [1]], [[0], [0]], [[0], [1]]], np.ones((3, 2, 1), int)
+    assert np.allclose(compute_advantages(copy, *batch), compute_advantages(name, *batch))

@@ -3,10 +3,12 @@ import pytest
 
 from mtrl_jax.jobs.alarms import diagnose
 from mtrl_jax.jobs.summaries import show_train
+from mtrl_jax.jobs.train import TrainResult
 from mtrl_jax.recipe import Recipe
 
 STEPS = 40
 RISING = np.linspace(0.4, 0.8, STEPS)
+HELD_OUT = {"val__reward__num_prompts": 40}
 
 
 def curves(seed=0, steps=STEPS, **changes):
@@ -51,6 +53,16 @@ def curves(seed=0, steps=STEPS, **changes):
         ("turn_cap", {"rollout__turn_cap_frac": 0.11}),
         ("context_full", {"rollout__context_full_frac": 0.06}),
         ("failed_rollouts", {"rollout__failed_frac": 0.02}),
+        ("retried_rollouts", {"rollout__retried_frac": 0.3}),
+        ("agent_crashed", {"rollout__crashed_frac": 0.3}),
+        ("scorer_failed", {"rollout__scorer_failed_frac": 0.3}),
+        ("tool_errors", {"rollout__tool_error_frac": 0.6}),
+        ("reward_inverted", {"analysis__misranked_frac": 0.9}),
+        (
+            "held_out_fall",
+            {"reward": 0.97, "val__success_rate": np.linspace(0.6, 0.15, STEPS), **HELD_OUT},
+        ),
+        ("held_out_gap", {"reward": 0.97, "val__success_rate": 0.4, **HELD_OUT}),
         ("logprob_gap", {"training__logprob_gap": 0.1}),
         ("logprob_gap", {"training__logprob_gap": 0.4, "training__staleness_max": 3}),
         ("update_skipped", {"training__update_skipped": np.arange(STEPS) == 7}),
@@ -102,7 +114,7 @@ def test_a_run_that_has_just_solved_its_task_is_not_stuck():
 )
 def test_the_summary_says_what_no_alarm_could_show(capsys, step, metric):
     rows = [{"step": step, metric: 0.5}]
-    show_train({"metrics": rows, "findings": [], "usage": {}, "out": "run", "mlflow_uri": None})
+    show_train(vars(TrainResult("run", rows, [], {}, None)))
     printed = capsys.readouterr().out
     assert "No alarms." in printed
     assert ("too short" in printed) == (step == 19)

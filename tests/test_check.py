@@ -2,6 +2,7 @@ import json
 import random
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 from helpers import completion, http_server, mtrl, write_sop
@@ -26,8 +27,11 @@ env = Environment([Task(f"t{n}", {"x": "y"}) for n in range(9)], [visit])
 """
 
 
+CLUES = {"billing": "invoice", "fraud": "stolen", "legal": "lawyer"}
+
+
 def read(ticket: int) -> str:
-    return TASKS[ticket].labels["team"]
+    return CLUES[TASKS[ticket].labels["team"]]
 
 
 def findings(env, **options):
@@ -103,9 +107,12 @@ def test_tools_that_hang_or_cannot_be_tried():
 
 def test_a_label_in_the_prompt_but_not_a_list_of_choices(tmp_path):
     leaky = [
-        Task(f"{task.prompt}, for {task.labels['team'].upper()}", task.labels) for task in TASKS
+        replace(task, prompt=f"{task.prompt}, for {task.labels['team'].upper()}") for task in TASKS
     ]
-    assert levels(Environment(leaky)) == {"label_in_prompt": "error", "no_tools_needed": "warning"}
+    assert levels(Environment(leaky, [read])) == {
+        "label_in_prompt": "error",
+        "no_tools_needed": "warning",
+    }
     assert (
         levels(
             Environment([Task(f"{t.prompt}: billing, fraud or legal?", t.labels) for t in TASKS])
@@ -147,7 +154,7 @@ def test_a_task_in_two_splits():
 )
 def test_a_reward_that_can_be_hacked(reward, trick):
     found = check(Environment(TASKS, [read], reward=reward))["findings"]
-    assert {finding["code"] for finding in found} == {"reward_exceeds_eval"}
+    assert {finding["code"] for finding in found} <= {"reward_exceeds_eval", "reward_inverted"}
     assert any(trick in finding["message"] and finding["level"] == "error" for finding in found)
 
 
@@ -190,3 +197,136 @@ def test_the_command_exits_with_1_on_an_error_and_prints_only_json(tmp_path):
     assert (result.returncode, json.loads(result.stdout)["tasks"]) == (1, 9)
     result = mtrl("check", write_sop(tmp_path / "sop"))
     assert (result.returncode, "No findings." in result.stdout) == (0, True)
+
+
+def marked(mark):
+    """The tasks, among other words, with a mark that depends on the label."""
+    noise = ["red", "green", "blue", "large", "small", "early", "late", "north", "south"]
+    filler = [" ".join(random.Random(100 + n).sample(noise, 5)) for n in range(len(TASKS))]
+    return [
+        replace(task, prompt=f"{task.prompt} {words}{mark(task.labels['team'])}")
+        for task, words in zip(TASKS, filler, strict=True)
+    ]
+
+
+def relabelled(label):
+    return [
+        replace(task, labels={"team": label(n, task.labels["team"])})
+        for n, task in enumerate(TASKS)
+    ]
+
+
+def team_of(ticket: int) -> dict:
+    return {"state": "open", "routed_to": TASKS[ticket].labels["team"]}
+
+
+def shouted(task):
+    return replace(task, prompt=task.prompt.upper() + " !")
+
+
+def wrong_oracle(task, rng):
+    return {"queue": task.labels["team"]}
+
+
+def is_long(episode):
+    return len(episode.final_text) > 5
+
+
+FAULTY = {
+    "label_in_tool_result": Environment(TASKS, [team_of]),
+    "label_in_tool_result, its argument in the prompt": Environment(
+        [replace(task, data={}) for task in TASKS], [team_of]
+    ),
+    "no_tools_needed, by a code": Environment(marked(lambda team: f" ref-{team[::-1]}"), [read]),
+    "no_tools_needed, by a mark": Environment(
+        marked({"billing": ".", "fraud": "!", "legal": "  "}.get), [read]
+    ),
+    "label_in_prompt, after the choices": Environment(
+        marked(lambda team: f" billing, fraud or legal? (expected_{team})"), [read]
+    ),
+    "split_overlap": Environment({"train": TASKS, "test": list(map(shouted, TASKS[:9]))}),
+    "reward_exceeds_eval, for length": Environment(
+        TASKS, reward=lambda e: field_reward(e).total + len(e.final_text) / 10_000
+    ),
+    "reward_inverted": Environment(TASKS, reward=lambda e: -field_reward(e).total),
+    "oracle_fails": Environment(TASKS, policies={"oracle": wrong_oracle}),
+    "scorer_is_reward": Environment(["a", "b"], reward=is_long, score=is_long),
+    "scorer_is_reward, wrapped": Environment(
+        TASKS, reward=is_long, score=lambda e: is_long(e) >= 1
+    ),
+    "scorer_too_lenient": Environment(TASKS, score=lambda e: "team" in e.final_text),
+    "skewed_labels": Environment(relabelled(lambda n, team: team if n < 4 else "billing")),
+    "stray_label": Environment(relabelled(lambda n, team: "Billings" if n == 7 else team)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTY)
+def test_a_general_probe_finds(fault):
+    assert fault.partition(",")[0] in levels(FAULTY[fault])
+
+
+class Haggling(World):
+    def respond(self, text):
+        return None if "team" in text else "Which team?"
+
+
+class Seeded(World):
+    def tools(self):
+        self.secret = self.rng.randint(1, 1000)
+        return [self.peek]
+
+    def peek(self) -> int:
+        return self.secret
+
+
+def guesses_secret(episode):
+    return str(episode.world.secret) in episode.final_text.split()
+
+
+def larger(n):
+    one, other = random.Random(n).sample(range(10_000, 99_999), 2)
+    return Task(f"Which is larger, {one} or {other}?", {"larger": max(one, other)})
+
+
+def add(a: int, b: int) -> int:
+    return a + b
+
+
+HEALTHY = {
+    "two of the choices": Environment(
+        marked(
+            lambda team: " " + " or ".join(sorted({team, "legal" if team == "fraud" else "fraud"}))
+        ),
+        [read],
+    ),
+    "two numbers": Environment(list(map(larger, range(80))), [add]),
+    "one prompt, many worlds": Environment(
+        [Task("Find the number.", id=f"world {n}") for n in range(40)],
+        world=Seeded,
+        reward=lambda e: float(guesses_secret(e)),
+        score=guesses_secret,
+    ),
+    "another scale": Environment(
+        [f"Say the password of door {n}." for n in range(40)],
+        reward=lambda e: 100 if "sesame" in e.final_text else 20,
+        score=lambda e: "sesame" in e.final_text,
+    ),
+    "a world that answers": Environment(TASKS, [read], world=Haggling),
+    "copying, with no tool": Environment(
+        [Task(f"Parcel X{n}7Q is late.", {"parcel_code": f"X{n}7Q"}) for n in range(40)]
+    ),
+    "arithmetic": Environment(
+        [
+            Task(f"What is {a} {op} {b}?", {"result": a + b if op == "+" else a - b})
+            for a in range(9)
+            for b in range(9)
+            for op in "+-"
+        ],
+        [add],
+    ),
+}
+
+
+@pytest.mark.parametrize("design", HEALTHY)
+def test_a_healthy_environment_gets_no_error(design):
+    assert "error" not in levels(HEALTHY[design]).values()

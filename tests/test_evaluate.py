@@ -9,7 +9,7 @@ from helpers import completion, http_server, mtrl, write_sop
 
 from mtrl_jax import RunError, evaluate, format_answer, read_episodes
 from mtrl_jax.jobs.metrics import pass_at, pass_power, pass_rates
-from mtrl_jax.jobs.scorecard import interval
+from mtrl_jax.jobs.scorecard import change_interval, interval
 
 QUIET = {"split": "all", "progress": False, "mlflow_experiment": None, "rollout_max_retries": 0}
 
@@ -31,9 +31,22 @@ def test_pass_at_k_is_the_average_over_subsets():
     assert pass_rates([[True, False], [True]], [1, 2, 4])["pass_at"] == {1: 0.75, 2: 1}
 
 
-def test_intervals():
-    assert interval([0, 1] * 50, (0, 1)) == pytest.approx([0.4, 0.6], abs=0.011)
-    assert interval([1] * 30, (0, 1)) == pytest.approx([0.8843, 1], abs=1e-4)
+def test_intervals_are_exact():
+    assert interval(60, 60) == pytest.approx([0.9404, 1], abs=1e-4)
+    assert interval(59, 60) == pytest.approx([0.9106, 0.9996], abs=1e-4)
+    assert interval(59, 60)[0] < interval(59.5, 60)[0] < interval(60, 60)[0]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "gain", "loss"), [(12, 0.9, 0), (30, 0.3, 0.3), (60, 0.05, 0.01)]
+)
+def test_the_interval_of_a_change_covers_it(tasks, gain, loss):
+    draws = np.random.default_rng(0).choice(
+        [1, -1, 0], (400, tasks), p=[gain, loss, 1 - gain - loss]
+    )
+    bounds = np.array([change_interval(changes.tolist()) for changes in draws])
+    assert np.mean((bounds[:, 0] <= gain - loss) & (gain - loss <= bounds[:, 1])) >= 0.94
+    assert np.abs(bounds).max() <= 1 + 1e-9
 
 
 def test_completion_correctness_and_failures_are_kept_apart(tmp_path):
@@ -50,7 +63,8 @@ def test_completion_correctness_and_failures_are_kept_apart(tmp_path):
         result = evaluate(
             write_sop(tmp_path / "sop"), endpoint=f"{url}/v1", eval_group_size=2, **QUIET
         )
-    assert (result["tasks"], result["failed_rollouts"]) == (20, 8)
+    assert (result["tasks"], result["failed_rollouts"], result["left_out_rollouts"]) == (20, 8, 8)
+    assert result["success_interval"] == [interval(8, 20)[0], interval(12, 20)[1]]
     assert (result["tsr"], result["ecr"], result["c_tsr"]) == (0.5, 0.75, pytest.approx(2 / 3))
     assert (result["pass_at"], result["tool_calls"]) == ({"1": 0.5, "2": 0.5}, {"look_up": 0.5})
     assert result["reward_mean"] == pytest.approx(0.475)
@@ -68,10 +82,13 @@ def test_an_endpoint_gets_the_key_and_retries_and_the_key_is_not_stored(tmp_path
 
     folder = write_sop(tmp_path / "sop")
     with http_server(guarded) as url:
+        with pytest.raises(RunError, match="bad key None.*api_key_variable"):
+            evaluate(folder, endpoint=f"{url}/v1", **QUIET)
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
         result = evaluate(folder, endpoint=f"{url}/v1", rollout_max_concurrency=1, **QUIET)
         assert (result["success_rate"], result["failed_rollouts"]) == (1, 0)
         monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong")
-        with pytest.raises(RunError, match=r"401.*\[key\].*OPENAI_API_KEY"):
+        with pytest.raises(RunError, match=r"401.*\[hidden\].*OPENAI_API_KEY"):
             evaluate(folder, endpoint=f"{url}/v1", **QUIET)
     assert not any("sk-secret" in path.read_text() for path in tmp_path.glob("runs/*/*"))
 
@@ -100,6 +117,9 @@ def test_a_run_is_scored_beside_its_start(tiny_run):
         result["success_rate"] - result["baseline"]["success_rate"]
     )
     assert result["comparison"]["interval"][0] > 0
+    assert result["greedy_success_rate"] == result["success_rate"]
+    assert 0 < result["baseline"]["sampled_success_rate"] < result["sampled_success_rate"]
+    assert f"better than the {result['constant_success_rate']:.1%} of a" in result["verdict"]
 
 
 def test_step_0_is_its_own_baseline_and_is_played_once(tiny_run):
@@ -111,7 +131,7 @@ def test_step_0_is_its_own_baseline_and_is_played_once(tiny_run):
 
     keys = {"reward": reward, "max_eval_tasks": 3, "mlflow_experiment": None}
     result = evaluate("refund", run=tiny_run, checkpoint=0, out="out", progress=False, **keys)
-    assert len(played) == 3
+    assert len(played) == 2 * 3  # greedy and sampled
     assert result["baseline"]["success_rate"] == result["success_rate"]
     assert len(read_episodes("out/baseline-episodes.jsonl")) == 3
 

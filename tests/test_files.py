@@ -2,17 +2,22 @@ import csv
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+from helpers import Puppet, play
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mtrl_jax import UserError
-from mtrl_jax.envs.mixture import read_prompts
+from mtrl_jax.envs.datasets import read_prompts
+from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.tables import read_table
 from mtrl_jax.files import MAX_FILE_BYTES
+from mtrl_jax.jobs.conversation_files import read_conversations
+from mtrl_jax.jobs.warm_start import tokenize
 from mtrl_jax.recipe import load_recipe, parse_overrides
 
 COLUMNS = ["order_id", "note", "action"]
@@ -72,7 +77,7 @@ def test_any_cells_round_trip(cells, delimiter):
         ("t.csv", "order_id,action\n1,a\n2,b,c\n", "t.csv, line 3: 3 cells"),
         ("t.csv", 'order_id,action\n1,"a\n2,b\n', "t.csv, line 2: .*quotes"),
         ("t.csv", "Order ID,order_id\n1,2\n", "two columns are named 'order_id'"),
-        ("t.csv", "note\né\n".encode() + b"\xe9\n", "line 3: not valid utf-8"),
+        ("t.csv", "note\né\n".encode() + b"\xe9\n", "line 2: not text in one encoding"),
         ("t.csv", "order_id,action\n", "no rows"),
         ("t.jsonl", '{"a": 1}\n{"a":\n', "t.jsonl, line 2: not valid JSON"),
         ("t.json", "[" * 100_000, "too deep"),
@@ -156,6 +161,108 @@ def test_a_cell_that_reads_like_a_header_drops_no_row():
         read_prompts(write("p.csv", "text,kind\nfirst,chat\nsecond,prompt\nthird,chat\n"))
 
 
-def test_a_shared_recipe_holds_no_secret():
+def test_a_stored_recipe_holds_no_secret():
     recipe = load_recipe({"agent": ["https://me:word@host/a?token=abc", "http://other/b"]})
-    assert recipe.shareable()["agent"] == "['https://host/a', 'http://other/b']"
+    assert recipe.plain()["agent"] == ["https://[hidden]@host/a?token=[hidden]", "http://other/b"]
+
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi, you"}]
+GOLD = {"role": "assistant", "content": "the gold reply"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "p.csv",
+            saved(["id", "question", "answer"], [[1, "Hi, you", "a b"], [2, "And, me", "c"]]),
+        ),
+        ("p.csv", saved(["answer", "question"], [["a b", "Hi, you"], ["c", "And, me"]])),
+        ("p.csv", saved(["ticket", "answer"], [["Hi, you", "a b"], ["And, me", "c"]])),
+        ("p.txt", "Hi, you\r\n\r\nAnd, me\r\n"),
+        ("p.txt", "prompt\nHi, you\nAnd, me"),
+        ("p.txt", "id\tprompt\n1\tHi, you\n2\tAnd, me".encode("utf-16")),
+    ],
+    ids=range(6),
+)
+def test_the_prompts_are_found(name, content):
+    assert [task.prompt for task in read_prompts(write(name, content))] == ["Hi, you", "And, me"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("id,ticket,answer\n1,Hi there,a\n", "has the columns id, ticket, answer"),
+        ("instruction,input\nSum it,1 2\n", "has the columns instruction, input"),
+        ("What is two and two?\nName a fruit\n", "no header"),
+    ],
+)
+def test_a_doubtful_column_of_prompts_is_refused(content, cause):
+    with pytest.raises(UserError, match=cause):
+        read_prompts(write("p.csv", content))
+
+
+@pytest.mark.parametrize("row", [{"prompt": CHAT}, {"id": 1, "messages": [*CHAT, GOLD]}])
+def test_a_conversation_is_the_opening_without_its_gold_reply(row):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "p.parquet")
+    (episode,) = play(None, Puppet.saying("hello"), dataset="p.parquet", reward=lambda _: 1)
+    assert episode.messages[:-1] == json.loads(episode.task.prompt) == CHAT
+
+
+def test_with_a_validation_file_every_prompt_trains():
+    files = {"dataset": write("t.txt", "a\nb\nc"), "validation_dataset": write("v.txt", "d")}
+    mixture = Mixture.of_prompts(load_recipe(files, val_every=0))
+    assert [[t.prompt for t in mixture.tasks(s)] for s in ("train", "val")] == [list("abc"), ["d"]]
+
+
+FUNCTION = {"name": "look", "parameters": {}}
+CALL = {"name": "look", "arguments": "{}"}
+CONVERSATION = {
+    "messages": [
+        *CHAT,
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"type": "function", "function": CALL}],
+        },
+        {"role": "tool", "content": "é"},
+        GOLD,
+    ],
+    "tools": [{"type": "function", "function": FUNCTION}],
+}
+OLDER = {
+    "messages": [
+        *CHAT,
+        {"role": "assistant", "function_call": CALL},
+        {"role": "function", "content": "é"},
+        GOLD,
+    ],
+    "functions": [FUNCTION],
+}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps([CONVERSATION], indent=1),
+        json.dumps(CONVERSATION, indent=1, ensure_ascii=False).encode("cp1252"),
+        json.dumps({key: json.dumps(value) for key, value in CONVERSATION.items()}),
+        json.dumps(OLDER),
+    ],
+    ids=range(4),
+)
+def test_a_warm_start_file_reads_the_same_however_it_was_saved(content):
+    clean = read_conversations(write("clean.jsonl", json.dumps(CONVERSATION) + "\n"), [])
+    assert read_conversations(write("other.json", content), []) == clean
+
+
+def test_a_reply_of_weight_0_is_context_only():
+    messages = [*CHAT, {"role": "assistant", "content": "rude", "weight": 0}, CHAT[1], GOLD]
+    model = SimpleNamespace(chat=Puppet.saying("").chat, window=1000)
+    ((sample,),) = tokenize(
+        model, read_conversations(write("w.jsonl", json.dumps({"messages": messages})), [])
+    )
+    assert (model.chat.decode(sample.ids), "rude" in model.chat.decode(sample.prompt_ids)) == (
+        "the gold reply",
+        True,
+    )

@@ -67,3 +67,13 @@ def test_a_failed_download_is_finished_by_the_next(mirror, shards):
 
     mirror.refused = set(served)
     assert Path(download(mirror).stdout.strip()) == folder
+
+
+def test_a_cached_folder_without_its_template_gets_it(mirror):
+    write_reference_model(mirror.folder, "llama", 1)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (mirror.folder / name).write_text(name)
+    template = Path(download(mirror).stdout.strip(), "chat_template.jinja")
+    template.unlink()
+    download(mirror)
+    assert template.exists()

@@ -34,7 +34,7 @@ from mtrl_jax import (
 from mtrl_jax.engines.episode_files import write_episodes
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.engines.tracking import Tracker
-from mtrl_jax.jobs.models import Subject, choose_step
+from mtrl_jax.jobs.models import Subject, choose_steps
 
 HOSTILE = '</pre><script>alert(1)</script><img src="http://127.0.0.1:9/x">'
 
@@ -102,7 +102,7 @@ def test_the_best_checkpoint_is_kept(quick):
         **quick | {"max_steps": 4, "val_every": 1},
     )
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["0", "1", "3", "4"]
-    assert choose_step(RunFolder("run"), "best") == 1
+    assert choose_steps(RunFolder("run"), None)[0] == 1
 
 
 def test_peft_reproduces_our_logits_from_both_exports(tiny_run):
@@ -151,6 +151,10 @@ def test_peft_reproduces_our_logits_from_both_exports(tiny_run):
     )
     assert gap(AutoModelForCausalLM.from_pretrained(merged)) < 1e-3
     assert gap(AutoModelForCausalLM.from_pretrained(base)) > 0.1
+    exported = AutoModelForCausalLM.from_pretrained(base)
+    assert exported.config.vocab_size == subject.model.chat.token_count < 1024
+    defaults = exported.generation_config
+    assert (defaults.do_sample, defaults.top_k, defaults.repetition_penalty) == (True, 0, 1)
     assert (
         AutoTokenizer.from_pretrained(merged).apply_chat_template(
             messages, tools, add_generation_prompt=True
@@ -183,6 +187,14 @@ def test_serving_a_run(tiny_run):
             "tool_calls"
         ]
         assert json.loads(call["function"]["arguments"]) == {"order_id": task.id}
+        several = body | {"n": 3, "logprobs": True, "temperature": 2e-38}
+        choices = client.post("/v1/chat/completions", json=several).json()["choices"]
+        assert [choice["message"]["tool_calls"][0]["function"] for choice in choices] == [
+            call["function"]
+        ] * 3
+        assert -0.1 < choices[2]["logprobs"]["content"][0]["logprob"] <= 0
+        huge = [{"type": "function", "function": {"name": "t", "description": "a" * 3_900_000}}]
+        assert "far longer" in client.post("/v1/chat/completions", json=body | {"tools": huge}).text
         too_long = {"messages": [{"role": "user", "content": "1" * 20_000}]}
         assert (
             "max_sequence_length"

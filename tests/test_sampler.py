@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from random_models import SMALL, plain_logits, random_weights
 
 from mtrl_jax import RunError
-from mtrl_jax.engines.sampler import decoder
+from mtrl_jax.engines.sampler import batcher, decoder
 from mtrl_jax.engines.sampler.batcher import Sampler
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
@@ -173,3 +173,19 @@ def test_episodes_that_outgrow_the_cache_take_turns_rather_than_evict_each_other
     distinct = len(shared) + members * turns * 10
     assert distinct > 2.5 * CAPACITY
     assert run(scenario) < 1.5 * distinct
+
+
+def test_a_long_prompt_and_an_extreme_temperature_harm_no_neighbour(monkeypatch):
+    monkeypatch.setattr(batcher, "LONG_PREFILL", 100)
+
+    async def scenario(sampler):
+        sampler.shares_time = True
+        long = asyncio.ensure_future(sampler.generate([1] * 480, Sampling(1, 2e-38), 0))
+        await asyncio.sleep(0)
+        short = await sampler.generate([2, 3], Sampling(1), 1)
+        return short, long.done(), await long
+
+    short, had_to_wait, long = run(scenario)
+    assert_exact(short)
+    assert_exact(long)
+    assert not had_to_wait

@@ -103,7 +103,7 @@ def test_the_zero_after_a_failure_is_no_score():
 
     episode = drive(agent)
     assert (episode.ending, episode.reward) == ("failed", None)
-    assert "broke with Bearer [token]" in episode.error
+    assert "broke with Bearer [hidden]" in episode.error
     assert "/rollouts/[id]/v1" in episode.error
 
 
@@ -263,3 +263,51 @@ def test_multibyte_text_survives_the_real_clients_streams():
         return {"reward": 1}
 
     assert drive(agent, Puppet.saying(KOREAN, delay=0.001)).messages[0]["content"] == "안녕"
+
+
+def test_a_field_is_honoured_or_refused_by_name():
+    refused = {
+        "response_format": {"type": "json_object"},
+        "logit_bias": {"5": 100},
+        "frequency_penalty": 1,
+        "top_logprobs": 3,
+        "tool_choice": {"type": "function", "function": {"name": "absent"}},
+        "made_up": 1,
+    }
+    defaults = {"response_format": {"type": "text"}, "logit_bias": {}, "presence_penalty": 0.0}
+    defaults |= {"user": "me", "n": None, "tool_choice": "auto", "parallel_tool_calls": True}
+
+    def agent(payload):
+        for name, value in refused.items():
+            reply = chat(payload, tools=TOOLS, **{name: value})
+            assert (reply.status_code, name in reply.json()["Message"]) == (400, True)
+
+        def choice(**body):
+            return chat(payload, tools=TOOLS, **body).json()["choices"][0]
+
+        assert len(choice(**defaults)["message"]["tool_calls"]) == 2
+        assert len(choice(parallel_tool_calls=False)["message"]["tool_calls"]) == 1
+        cut = choice(max_tokens=20, logprobs=True)
+        assert cut["finish_reason"] == "length"
+        assert "".join(t["token"] for t in cut["logprobs"]["content"]) == call_text("look")[:20]
+        return {"reward": 1}
+
+    drive(agent, Puppet.saying(call_text("look") + call_text("look", q=1)))
+
+
+@pytest.mark.parametrize("choice", ["required", TOOLS[0]])
+def test_a_call_that_is_demanded_is_made_and_only_its_rest_is_trained(choice):
+    def speak(prompt):
+        started = prompt.rpartition("assistant\n")[2]
+        return call_text("look").removeprefix(started) if started else "I would rather not."
+
+    def agent(payload):
+        reply = chat(payload, tools=TOOLS, tool_choice=choice).json()["choices"][0]["message"]
+        assert reply["tool_calls"][0]["function"] == {"name": "look", "arguments": "{}"}
+        chat(payload, tools=TOOLS, messages=[*HELLO, reply, {"role": "tool", "content": "x"}])
+        return {"reward": 1}
+
+    puppet = Puppet(speak)
+    episode = drive(agent, puppet)
+    assert extend_turns(episode.samples) == [[0, 1]]
+    assert "<tool_call>" not in puppet.chat.decode(episode.samples[0].ids)

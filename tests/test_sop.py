@@ -72,7 +72,7 @@ def test_replay_compares_keys_by_value_and_demonstrations_skip_blank_keys(tmp_pa
             "fee": "2",
             "action": "x",
         },
-        {"order_id": "2", "size": "", "tags": "[]", "rush": "False", "fee": "9", "action": ""},
+        {"order_id": "2", "size": "", "tags": "[]", "rush": "False", "fee": "9", "action": "y"},
     ]
     lookups = {
         "quote": {"key": ["size", "tags", "rush"], "returns": ["fee"]},
@@ -99,7 +99,7 @@ def test_replay_compares_keys_by_value_and_demonstrations_skip_blank_keys(tmp_pa
     assert first.messages[5]["content"] == '{"fee": 2}'
     assert [message["content"] for message in second.messages[3:]] == [
         '{"size": null}',
-        format_answer({"action": None}),
+        format_answer({"action": "y"}),
     ]
     blank = play(folder, Puppet.saying(call_text("quote", size="", tags=[], rush=False), ""))[1]
     assert blank.tool_results[0].is_error
@@ -131,11 +131,13 @@ def test_many_outputs_with_blanks_a_space_and_a_misleading_example(tmp_path):
         {"order_id": n, "state": "x"} | dict.fromkeys(outputs, "" if n % 2 else "okay")
         for n in range(8)
     ]
-    procedure = 'Answer like <final_response>{"ready": True}</final_response>'
+    procedure = (
+        'Answer like <final_response>{"ready": True}</final_response>. Leave the rest blank.'
+    )
     folder = write_sop(tmp_path, rows, outputs=outputs, files={"sop.txt": procedure})
     episodes = play(folder, Puppet.saying(format_answer(dict.fromkeys(outputs))))
     assert [episode.score.success for episode in episodes] == [False, True] * 4
-    assert codes(folder) == {"example_mismatch": "warning"}
+    assert codes(folder)["example_mismatch"] == "warning"
 
 
 def test_without_input_columns_the_unlabelled_header_is_used(tmp_path):
@@ -190,8 +192,9 @@ def test_a_licence_notice_stops_training_and_not_evaluation(tmp_path):
             model_name_or_path="nowhere",
             **QUIET,
         )
+    (folder / "prompts.txt").write_text("Look up order 1.")
     with pytest.raises(UserError, match="LICENSE.md"):
-        train("tiny", "run", dataset=folder / "test_set_with_outputs.csv", **QUIET)
+        train("tiny", "run", dataset=folder / "prompts.txt", **QUIET)
     assert codes(folder) == {"training_restricted": "warning"}
     with http_server(lambda *_: completion(format_answer({"action": "ship"}))) as url:
         assert evaluate(folder, endpoint=f"{url}/v1", split="all", **QUIET)["success_rate"] == 0.6

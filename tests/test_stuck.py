@@ -45,7 +45,7 @@ def test_a_reward_that_ignores_success_is_blamed():
 
 def test_a_transcript_is_short_and_cannot_steer_the_console():
     text = explained(Puppet.saying("\x1b[2J" + "la " * 500))
-    assert "\x1b" not in text and "\\u001b[2J" in text and len(text) < 1000
+    assert "\x1b" not in text and "\\x1b[2J" in text and len(text) < 1000
 
 
 def test_successes_need_no_explanation():

@@ -8,11 +8,29 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, arguments, background, free_port, is_listening, mtrl, wait_until
+from helpers import (
+    ROOT,
+    arguments,
+    background,
+    free_port,
+    is_listening,
+    mtrl,
+    wait_until,
+    write_sop,
+)
 from orbax.checkpoint import Checkpointer, PyTreeCheckpointer
 from random_models import flat
 
-from mtrl_jax import RunError, UserError, field_reward, read_episodes, report, train
+from mtrl_jax import (
+    Environment,
+    RunError,
+    Task,
+    UserError,
+    field_reward,
+    read_episodes,
+    report,
+    train,
+)
 from mtrl_jax.engines.learner import Learner
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.envs.mixture import Mixture
@@ -200,6 +218,9 @@ def test_a_users_estimator_loss_agent_and_mixture(quick, tmp_path):
         ({"warm_start_policy": "oracel"}, "Did you mean 'oracle'"),
         ({"agent": "ftp://127.0.0.1"}, "http://"),
         ({"dataset": "absent.csv"}, "absent.csv"),
+        ({"gamma": 0.9}, "gamma would have no effect"),
+        ({"loss_fn": "importance_sampling", "clip_low_threshold": 0.5}, "takes no clip_low"),
+        ({"replay_file": "replay.json"}, "replay_file is for SOP folders"),
     ],
 )
 def test_bad_input_is_refused_before_compiling_and_leaves_nothing(keys, cause, caplog):
@@ -207,6 +228,26 @@ def test_bad_input_is_refused_before_compiling_and_leaves_nothing(keys, cause, c
         train("tiny", "run", progress=False, **keys)
     assert "XLA compilation" not in caplog.text
     assert not Path("run").exists()
+
+
+def test_a_loss_that_mixes_tokens_is_refused():
+    def sequence_level(logprobs, sampling_logprobs, advantages):
+        return -advantages * jax.numpy.exp((logprobs - sampling_logprobs).mean(-1, keepdims=True))
+
+    with pytest.raises(UserError, match="depends on other tokens"):
+        train("tiny", "run", progress=False, loss_fn=sequence_level)
+
+
+def test_data_that_leaks_stops_training(tmp_path):
+    tasks = [Task(f"Case {n}. Answer: {'ab'[n % 2]}x", {"a": f"{'ab'[n % 2]}x"}) for n in range(20)]
+    leaky = {
+        "label_in_prompt": Environment(tasks),
+        "split_overlap": Environment({"train": ["One", "Two"], "val": ["two."]}, reward=len),
+        "inputs_guessed": write_sop(tmp_path / "sop", inputs=()),
+    }
+    for code, env in leaky.items():
+        with pytest.raises(UserError, match=f"accepted_findings={code}"):
+            train("tiny", "run", progress=False, env=env)
 
 
 def test_a_folder_with_other_files_is_left_alone(tmp_path):

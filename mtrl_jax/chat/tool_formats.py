@@ -8,10 +8,16 @@ from typing import Any, Protocol
 from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, tool_call
 
 Call = dict[str, Any]
-_DECODER = json.JSONDecoder()
+_DECODER = json.JSONDecoder(strict=False)  # models write line breaks in strings as they are
+_BETWEEN_CALLS = re.compile(r"(\s|[,;]|```(json)?)*")
 
 
 class ToolFormat(Protocol):
+    marker: str
+    """What a template that only describes its calls mentions."""
+    ends: Sequence[str]
+    """What closes a call, where anything does."""
+
     def parse(self, text: str) -> tuple[str, list[Call]]:
         """The text for the user, and the calls. A malformed call is kept, as `INVALID_CALL`."""
 
@@ -22,58 +28,81 @@ class ToolFormat(Protocol):
 
 
 class Hermes:
-    """JSON between <tool_call> tags: Qwen, and any model whose template knows no tools."""
+    """JSON between <tool_call> tags: Qwen, Granite 4, and models whose template knows no tools."""
 
-    OPEN, CLOSE = "<tool_call>", "</tool_call>"
+    marker = "<tool_call>"
+    ends: Sequence[str] = ("</tool_call>",)
 
     def parse(self, text: str) -> tuple[str, list[Call]]:
-        content, calls = "", []
-        while self.OPEN in text:
-            before, _, text = text.partition(self.OPEN)
+        content, calls, (close,) = "", [], self.ends
+        while self.marker in text:
+            before, _, text = text.partition(self.marker)
             content += before
             # Decoding first lets a string argument hold the closing tag.
-            value, rest = _leading_json(text)
-            if value is not None and rest.lstrip().startswith(self.CLOSE):
-                calls.append(_call(value, text[: len(text) - len(rest)]))
-                text = rest.lstrip().removeprefix(self.CLOSE)
+            found, rest = _leading_calls(text)
+            if found and (rest.startswith((close, self.marker)) or close not in rest):
+                calls += found
+                text = rest.removeprefix(close)
             else:
-                body, _, text = text.partition(self.CLOSE)
+                body, _, text = text.partition(close)
                 calls.append(_call(None, body))
         return ((content + text).rstrip() if calls else text), calls
 
     def write(self, content: str, calls: Sequence[Call]) -> str:
-        blocks = [f"{self.OPEN}\n{_dump(call, 'arguments')}\n{self.CLOSE}" for call in calls]
+        blocks = [f"{self.marker}\n{_dump(call, 'arguments')}\n{self.ends[0]}" for call in calls]
         return "\n".join([content, *blocks] if content else blocks)
 
     def settled(self, text: str) -> str:
-        return before_any(text, [self.OPEN])
+        return before_any(text, [self.marker])
+
+
+class GraniteList:
+    """A JSON list after <|tool_call|>: Granite 3."""
+
+    marker = "<|tool_call|>"
+    ends: Sequence[str] = ()
+
+    def parse(self, text: str) -> tuple[str, list[Call]]:
+        content, *bodies = text.split(self.marker)
+        calls = [call for body in bodies for call in _leading_calls(body)[0] or [_call(None, body)]]
+        return (content.rstrip() if calls else text), calls
+
+    def write(self, content: str, calls: Sequence[Call]) -> str:
+        listed = ", ".join(_dump(call, "arguments") for call in calls)
+        return f"{content}{self.marker}[{listed}]" if calls else content
+
+    def settled(self, text: str) -> str:
+        return before_any(text, [self.marker])
 
 
 class LlamaJson:
-    """The whole reply is {"name": ..., "parameters": ...}: Llama 3."""
+    """The reply is {"name": ..., "parameters": ...}: Llama 3."""
 
-    TAG = "<|python_tag|>"
+    marker = "<|python_tag|>"
+    ends: Sequence[str] = ()
+    _START = re.compile(r"<\|python_tag\|>|^[ \t]*(```(json)?\s*)?\[?\s*\{", re.M)
+    _KEYS = re.compile(r'"(name|function)"\s*:'), re.compile(r'"(parameters|arguments)"')
 
     def parse(self, text: str) -> tuple[str, list[Call]]:
-        body = text.strip().removeprefix(self.TAG)
-        looks_like_call = re.match(r'\s*\{.*?"name"\s*:.*?"(parameters|arguments)"', body, re.S)
-        if not looks_like_call and not text.lstrip().startswith(self.TAG):
+        if not (start := self._START.search(text)):
             return text, []
-        calls: list[Call] = []
-        while body or not calls:
-            value, rest = _leading_json(body)
-            calls.append(_call(value, body))
-            body = rest.lstrip("; \n") if value is not None else ""
-        return "", calls
+        body = text[start.start() :].removeprefix(self.marker)
+        if start[0] != self.marker and not all(key.search(body) for key in self._KEYS):
+            return text, []
+        calls, rest = _leading_calls(body)
+        if not calls or rest.startswith("{"):
+            calls.append(_call(None, rest))
+        return text[: start.start()].rstrip(), calls
 
     def write(self, content: str, calls: Sequence[Call]) -> str:
         return "; ".join(_dump(call, "parameters") for call in calls) or content
 
     def settled(self, text: str) -> str:
-        return "" if text.lstrip().startswith(("{", self.TAG)) else text
+        line = re.search(r"^[ \t]*[`\[{]", text, re.M)
+        return before_any(text[: line.start()] if line else text, [self.marker])
 
 
-FORMATS: Sequence[ToolFormat] = (Hermes(), LlamaJson())
+FORMATS: Sequence[ToolFormat] = (Hermes(), LlamaJson(), GraniteList())
 
 
 def before_any(text: str, markers: Sequence[str]) -> str:
@@ -85,17 +114,29 @@ def before_any(text: str, markers: Sequence[str]) -> str:
     return text[: min(ends)]
 
 
-def _leading_json(text: str) -> tuple[Any, str]:
-    try:
-        value, end = _DECODER.raw_decode(text, len(text) - len(text.lstrip()))
-    except (ValueError, RecursionError):
-        return None, text
-    return value, text[end:]
+def _leading_calls(text: str) -> tuple[list[Call], str]:
+    """The calls that `text` begins with, fenced or not, listed or in a row; and what follows."""
+    calls: list[Call] = []
+    at = 0
+    while True:
+        at = _BETWEEN_CALLS.match(text, at).end()  # type: ignore[union-attr]
+        if not text.startswith(("{", "["), at):
+            return calls, text[at:]
+        try:
+            value, end = _DECODER.raw_decode(text, at)
+        except (ValueError, RecursionError):
+            return calls, text[at:]
+        listed = value if isinstance(value, list) else [value]
+        calls += [_call(item, text[at:end]) for item in listed]
+        at = end
 
 
 def _call(value: Any, written: str) -> Call:
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):  # as OpenAI nests it
+        value = value["function"]
     if isinstance(value, dict) and isinstance(value.get("name"), str) and value["name"]:
-        arguments = value.get("arguments", value.get("parameters", {}))
+        arguments = value.get("arguments", value.get("parameters"))
+        arguments = {} if arguments is None else arguments
         if isinstance(arguments, str):
             arguments = call_arguments({"function": {"arguments": arguments}})
         if isinstance(arguments, dict):

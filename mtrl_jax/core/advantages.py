@@ -7,7 +7,7 @@ and vmapped. A count of 0 means that there is no such turn.
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 
 import chex
 import jax
@@ -21,11 +21,23 @@ from mtrl_jax.imports import import_function
 Estimator = Callable[..., Array]
 
 
+def _for_each_group(of_one_group: Estimator) -> Estimator:
+    """The estimator of a whole batch, as users write theirs, from one of a single group."""
+
+    @wraps(of_one_group)
+    def of_batch(rewards: Array, token_counts: Array, **options: float) -> Array:
+        return jax.vmap(partial(of_one_group, **options))(rewards, token_counts)
+
+    return of_batch
+
+
+@_for_each_group
 def group_based(rewards: Array, token_counts: Array, *, normalize: bool) -> Array:
     """GRPO (Shao et al. 2024): the reward's distance from the group's mean. [N, T] -> [N]."""
     return _standardize(rewards.sum(-1), token_counts.any(-1), normalize)
 
 
+@_for_each_group
 def best_of_group(rewards: Array, token_counts: Array) -> Array:
     """The episodes that tie for the best reward share the whole group's weight. [N, T] -> [N].
 
@@ -40,6 +52,7 @@ def best_of_group(rewards: Array, token_counts: Array) -> Array:
     return jnp.where(is_best & (best < count), count / jnp.maximum(best, 1), 0.0)
 
 
+@_for_each_group
 def rloo(rewards: Array, token_counts: Array) -> Array:
     """RLOO (Ahmadian et al. 2024): the baseline is the mean of the others. [N, T] -> [N]."""
     present = token_counts.any(-1)
@@ -47,11 +60,13 @@ def rloo(rewards: Array, token_counts: Array) -> Array:
     return _center(rewards.sum(-1), present) * count / jnp.maximum(count - 1, 1)
 
 
+@_for_each_group
 def opo(rewards: Array, token_counts: Array) -> Array:
     """OPO (Hao et al. 2025): the baseline is weighted by length. [N, T] -> [N]."""
     return _center(rewards.sum(-1), token_counts.sum(-1))
 
 
+@_for_each_group
 def grpo_passk(rewards: Array, token_counts: Array, *, normalize: bool) -> Array:
     """Pass@k (Tang et al. 2025): the best episode gets its lead on the second. [N, T] -> [N]."""
     totals, present = rewards.sum(-1), token_counts.any(-1)
@@ -62,6 +77,7 @@ def grpo_passk(rewards: Array, token_counts: Array, *, normalize: bool) -> Array
     return jnp.where(normalize, advantages / _spread(totals, present), advantages)
 
 
+@_for_each_group
 def group_based_per_turn(
     rewards: Array, token_counts: Array, *, gamma: float, normalize: bool
 ) -> Array:
@@ -92,11 +108,11 @@ def monte_carlo(rewards: Array, token_counts: Array, *, gamma: float) -> Array:
     return _returns(rewards, gamma)
 
 
-_PER_GROUP: list[Estimator] = [
-    *(group_based, best_of_group, rloo, opo, grpo_passk, group_based_per_turn)
+_BUILT_IN: list[Estimator] = [
+    *(group_based, best_of_group, rloo, opo, grpo_passk, group_based_per_turn),
+    *(gpg, reinforce_pp, reinforce_pp_baseline, monte_carlo),
 ]
-_PER_BATCH: list[Estimator] = [gpg, reinforce_pp, reinforce_pp_baseline, monte_carlo]
-ESTIMATORS = {estimator.__name__: estimator for estimator in _PER_GROUP + _PER_BATCH}
+ESTIMATORS = {estimator.__name__: estimator for estimator in _BUILT_IN}
 NEED_GROUPS = ESTIMATORS.keys() - {"reinforce_pp", "monte_carlo"}
 
 
@@ -128,8 +144,6 @@ def compute_advantages(
     accepted = inspect.signature(estimator).parameters
     options = {"gamma": gamma, "normalize": normalize}
     estimate: Estimator = partial(estimator, **{k: v for k, v in options.items() if k in accepted})
-    if estimator in _PER_GROUP:
-        estimate = jax.vmap(estimate)
     advantages = estimate(jnp.where(token_counts > 0, rewards, 0.0), token_counts)
     if advantages.shape == rewards.shape[:2]:
         advantages = advantages[..., None]

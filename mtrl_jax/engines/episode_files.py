@@ -1,13 +1,17 @@
 """Episodes as JSON Lines. A turn stores only what it adds to the turn before."""
 
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from mtrl_jax.envs.values import to_json
-from mtrl_jax.errors import UserError, describe
+from mtrl_jax.errors import UserError
 from mtrl_jax.files import write_text
 from mtrl_jax.records import (
     Episode,
@@ -22,32 +26,52 @@ from mtrl_jax.records import (
 )
 
 FORMAT_VERSION = 2
-"""In version 1 no tool ended an episode, so tool results have no `is_final`."""
+"""Version 1 lacks some fields, such as `is_final` and `blame`, which take their defaults."""
 
 
 def write_episodes(path: Path, groups: Sequence[Group]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    entries = (_entry(episode, index) for index, group in enumerate(groups) for episode in group)
-    write_text(path, "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries))
+    lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in as_entries(groups))
+    write_text(path, lines)
 
 
 def read_episodes(path: str | Path) -> list[list[Episode]]:
-    """The groups of episodes in one of a run's or an evaluation's episode files."""
-    groups = defaultdict(list)
+    """The groups of episodes in one of a run's or an evaluation's episode files.
+
+    A damaged line is skipped, with a warning that names it.
+    """
+    groups, damaged = defaultdict(list), []
     try:
         with Path(path).open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
                     entry = json.loads(line)
-                    if entry["format_version"] > FORMAT_VERSION:
-                        raise ValueError("its format_version needs a newer mtrl_jax.")
-                    groups[entry["group"]].append(_episode(entry))
-                except (ValueError, KeyError, TypeError) as error:
-                    where = f"{path}, line {number}"
-                    raise UserError(f"{where} is not an episode: {describe(error)}") from error
+                    if entry["format_version"] <= FORMAT_VERSION:
+                        episode = _episode(entry)
+                        groups[entry["group"]].append(episode)
+                        continue
+                except (ValueError, KeyError, TypeError):
+                    damaged += [number] if line.strip() else []
+                    continue
+                raise UserError(f"{path}, line {number}: this needs a newer mtrl_jax. Upgrade it.")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if damaged:
+        _warn_once(f"{path}, line {', '.join(map(str, damaged[:8]))}: not an episode, so skipped.")
     return list(groups.values())
+
+
+def as_entries(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    return [_entry(episode, index) for index, group in enumerate(groups) for episode in group]
+
+
+def from_entries(entries: Sequence[dict[str, Any]]) -> list[Group]:
+    return [list(map(_episode, group)) for _, group in groupby(entries, itemgetter("group"))]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def _entry(episode: Episode, group: int) -> dict[str, Any]:
@@ -58,8 +82,8 @@ def _entry(episode: Episode, group: int) -> dict[str, Any]:
         if sample := turn.sample:
             stored["sample"] = vars(sample) | {"prompt_ids": _difference(ids, sample.prompt_ids)}
         turns.append(stored)
-    plain = ("task", "ending", "reward", "score", "error", "tool_results")
-    fields = {name: to_json(getattr(episode, name)) for name in plain}
+    plain = ("task", "ending", "reward", "score", "error", "tool_results", "blame", "retried")
+    fields = {name: to_json(getattr(episode, name)) for name in (*plain, "final_turn")}
     return {"format_version": FORMAT_VERSION, "group": group, **fields, "turns": turns}
 
 
@@ -71,6 +95,7 @@ def _episode(entry: dict[str, Any]) -> Episode:
             sample = Sample(**sample | {"prompt_ids": _extended(ids, sample["prompt_ids"])})
         messages = _extended(messages, stored["messages"])
         turns.append(Turn(**stored | {"messages": messages, "sample": sample}))
+    was_left_out = entry["ending"] in ("failed", "timed_out")
     return Episode(
         Task(**entry["task"]),
         tuple(turns),
@@ -79,6 +104,9 @@ def _episode(entry: dict[str, Any]) -> Episode:
         entry["reward"] and Reward(**entry["reward"]),
         entry["score"] and Score(**entry["score"]),
         entry["error"],
+        blame=entry.get("blame", "outage" if was_left_out else "policy"),
+        retried=tuple(entry.get("retried", ())),
+        final_turn=entry.get("final_turn", -1),
     )
 
 

@@ -1,7 +1,7 @@
 """The processes of a job that spans hosts. Each runs the same loop on its share of the tasks."""
 
-import pickle
-from typing import Any, TypeVar
+import json
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +10,6 @@ from jax.experimental import multihost_utils
 from mtrl_jax.errors import RunError, UserError
 
 HEARTBEAT_TIMEOUT_S = 30
-T = TypeVar("T")
 
 
 def join(coordinator: str, processes: int | None, process_id: int | None) -> None:
@@ -45,15 +44,16 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def gather(value: T) -> list[T]:
-    """Every process's `value`. Waits for them all."""
+def gather(value: Any) -> list[Any]:
+    """Every process's `value`, which travels as JSON. Waits for them all."""
     if jax.process_count() == 1:
         return [value]
-    data = np.frombuffer(pickle.dumps(value), np.uint8)
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
     try:
         sizes = multihost_utils.process_allgather(np.int32(len(data)))
         # A power of two, so that few shapes are ever compiled.
         padded = np.pad(data, (0, 2 ** int(sizes.max()).bit_length() - len(data)))
-        return [pickle.loads(part) for part in multihost_utils.process_allgather(padded)]
+        parts = multihost_utils.process_allgather(padded)
+        return [json.loads(part.tobytes().rstrip(b"\0")) for part in parts]
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         raise RunError(f"Another process of this job has stopped: {error}") from error

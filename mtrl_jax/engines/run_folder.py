@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 
 from mtrl_jax.engines.episode_files import read_episodes, write_episodes
 from mtrl_jax.errors import UserError
-from mtrl_jax.files import read_json_object, read_text, write_text
+from mtrl_jax.files import local_path, read_json_object, read_text, write_text
 from mtrl_jax.recipe import Recipe, load_recipe
 from mtrl_jax.records import Group, Metrics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no tasks.json, and its checkpoints hold no progress."""
 LOCK = ".lock"
 
 
@@ -26,13 +27,13 @@ class RunFolder:
     def __init__(self, path: str | Path, is_writer: bool = True) -> None:
         """Of a job's processes only one is the writer. For the others, writing does nothing."""
         self.is_writer = is_writer
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path)
         self.base = self.path / "base"
         """Where a model made from scratch keeps its shape and tokenizer."""
         self.warm_start = self.path / "warm_start"
         """Where an unfinished warm start keeps its checkpoint."""
         self._recipe, self._notes = self.path / "recipe.yaml", self.path / "run.json"
-        self._metrics = self.path / "metrics.jsonl"
+        self._metrics, self._tasks = self.path / "metrics.jsonl", self.path / "tasks.json"
 
     @property
     def exists(self) -> bool:
@@ -65,7 +66,7 @@ class RunFolder:
         except UserError:
             if is_new and not (self.path / "checkpoints").exists():
                 shutil.rmtree(self.base, ignore_errors=True)
-                for path in (self._recipe, self._notes, self.path / LOCK):
+                for path in (self._recipe, self._notes, self._tasks, self.path / LOCK):
                     path.unlink(missing_ok=True)
                 if not was_there and not any(self.path.iterdir()):
                     self.path.rmdir()
@@ -91,8 +92,20 @@ class RunFolder:
         return notes
 
     def note(self, **facts: Any) -> None:
-        notes = {"format_version": FORMAT_VERSION} | self.notes() | facts
+        facts["first_format_version"] = 1 if self.began_in_format_1 else FORMAT_VERSION
+        notes = self.notes() | {"format_version": FORMAT_VERSION} | facts
         self._write(self._notes, json.dumps(notes, indent=1) + "\n")
+
+    @property
+    def began_in_format_1(self) -> bool:
+        notes = self.notes()
+        return notes.get("first_format_version", notes.get("format_version")) == 1
+
+    def task_record(self) -> dict[str, Any]:
+        return read_json_object(self._tasks) if self._tasks.exists() else {}
+
+    def write_task_record(self, record: Mapping[str, Any]) -> None:
+        self._write(self._tasks, json.dumps(record) + "\n")
 
     def metrics(self) -> list[Metrics]:
         """One object per step. A last line that a kill cut short is not one."""
@@ -124,14 +137,18 @@ class RunFolder:
         path = self._episodes(kind, step)
         return read_episodes(path) if path.exists() else []
 
-    def cut_back(self, step: int) -> None:
-        """Forget the steps after `step`, which a resume is about to run again."""
-        if self._metrics.exists():
-            kept = (row for row in self.metrics() if row["step"] <= step)
-            self._write(self._metrics, "".join(map(_line, kept)))
-        for path in self.path.glob("episodes/*-[0-9]*.jsonl") if self.is_writer else ():
+    def cut_back(self, step: int, kept: Sequence[Metrics], others: Sequence[Path]) -> None:
+        """Move the steps after `step`, which a resume will run again, and `others` aside."""
+        rows, later = self.metrics(), list(others)
+        for path in self.path.glob("episodes/*-[0-9]*.jsonl"):
             if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
-                path.unlink()
+                later.append(path)
+        if later or any(row["step"] > step for row in rows):
+            with new_folder("resume", self.path / "set_aside") as aside:
+                write_text(aside / self._metrics.name, (_line(r) for r in rows if r["step"] > step))
+                for path in later:
+                    path.rename(aside / path.name)
+        write_text(self._metrics, map(_line, kept))
 
     def _episodes(self, kind: str, step: int) -> Path:
         return self.path / "episodes" / f"{kind}-{step:06}.jsonl"
@@ -145,10 +162,22 @@ class RunFolder:
             raise UserError(f"{self.path} is not empty and holds no run. Choose another --out.")
 
 
-def new_folder(name: str, parent: Path = Path("runs")) -> Path:
-    """The first of NAME-1, NAME-2, ... that is free."""
-    paths = (parent / f"{name}-{number}" for number in count(1))
-    return next(path for path in paths if not path.exists())
+@contextmanager
+def new_folder(name: str, parent: Path = Path("runs")) -> Iterator[Path]:
+    """Claims the first of NAME-1, NAME-2, ... that is free, and gives it up if it stays empty."""
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for number in count(1):
+            with suppress(FileExistsError):
+                (path := parent.absolute() / f"{name}-{number}").mkdir()
+                break
+    except OSError as error:
+        raise UserError(f"Cannot write to {parent.absolute()}: {error.strerror}.") from error
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.rmdir()
 
 
 def _line(metrics: Mapping[str, Any]) -> str:

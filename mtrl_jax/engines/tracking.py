@@ -4,12 +4,14 @@ import logging
 import os
 import queue
 import re
+import subprocess
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,13 @@ from filelock import FileLock
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import describe
 from mtrl_jax.records import Episode
+from mtrl_jax.redaction import printable
 
 CLOSE_S = 60.0
 MAX_PENDING = 2000
 RETRY_AFTER_S = 30.0
+_FOLDER_TAG = "mtrl_jax.folder"
+_PACKAGES = ("mtrl_jax", "jax", "flax", "optax", "transformers")
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "false",
@@ -87,8 +92,7 @@ class Tracker:
                 with self._counting:
                     self._unsent[item[0]] -= 1
             except Exception as error:
-                # A password in the address must not reach the terminal.
-                self._cause = self._cause or re.sub(r"://[^/@\s]+@", "://", describe(error))[:300]
+                self._cause = self._cause or printable(describe(error)[:300])
                 if not self._is_up():
                     self._paused_until = time.monotonic() + RETRY_AFTER_S
 
@@ -120,12 +124,21 @@ class Tracker:
                 else client.create_experiment(str(self._experiment), artifacts)
             )
         known = f"attributes.run_id = '{self.run_id}'"
-        if self.run_id and client.search_runs([self._experiment_id], known):
-            client.update_run(self.run_id, "RUNNING")
+        earlier = client.search_runs([self._experiment_id], known) if self.run_id else []
+        if earlier and self._is_ours(earlier[0]):
+            client.update_run(str(self.run_id), "RUNNING")
+            client.set_tag(str(self.run_id), _FOLDER_TAG, str(self._folder))
         else:
-            run = client.create_run(self._experiment_id, run_name=self._folder.name)
+            tags = {_FOLDER_TAG: str(self._folder)} | _provenance()
+            run = client.create_run(self._experiment_id, run_name=self._folder.name, tags=tags)
             self.run_id = run.info.run_id
         return client
+
+    def _is_ours(self, run: Any) -> bool:
+        """A copy of a run's folder remembers the original's MLflow run."""
+        if folder := run.data.tags.get(_FOLDER_TAG):
+            return folder == str(self._folder)
+        return run.info.run_name == self._folder.name  # format 1 set no tag
 
     def _send_params(self, params: Mapping[str, Any]) -> None:
         from mlflow.entities import Param
@@ -158,6 +171,16 @@ class Tracker:
             trace_id = _export(episode, step, kind, self._experiment_id, str(self.run_id))
         # The exporter swallows its errors.
         self._client.get_trace(trace_id, display=False)
+
+
+def _provenance() -> dict[str, str]:
+    """The versions in use, and the commit of the project that the job was started in."""
+    tags = {f"version.{name}": metadata.version(name) for name in _PACKAGES}
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "HEAD"]
+        commit = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10)
+        tags["mlflow.source.git.commit"] = commit.strip()
+    return tags
 
 
 def _export(episode: Episode, step: int, kind: str, experiment_id: str, run_id: str) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mtrl_jax.envs.values import canonical, to_json
+from mtrl_jax.envs.values import canonical, matches, to_json
 from mtrl_jax.records import Episode, Reward, Score
 
 OPEN, CLOSE = "<final_output>", "</final_output>"
@@ -28,7 +28,7 @@ def parse_answer(text: str) -> dict[str, Any] | None:
     body = body.strip().removeprefix("```json").strip("`")
     try:
         answer = json.loads(body) if opened and closed else None
-        canonical(answer)  # refuses what is nested too deep to compare
+        canonical(to_json(answer))  # refuses what is nested too deep to compare
     except (ValueError, RecursionError):
         return None
     return answer if isinstance(answer, dict) else None
@@ -49,7 +49,7 @@ def exact_score(episode: Episode) -> Score:
     """Success when every labelled field matches by value, after trimming and case folding."""
     answer = read_answer(episode)
     fields = {
-        name: answer is not None and name in answer and canonical(answer[name]) == canonical(label)
+        name: answer is not None and name in answer and matches(answer[name], label)
         for name, label in episode.task.labels.items()
     }
     return Score(bool(fields) and all(fields.values()), answer is not None, fields)

@@ -95,8 +95,8 @@ class Environment:
         request = answer_request(task.labels) if task.labels else ""
         request = submit.REQUEST if self.submit_tool(task, own_tools) else request
         system = "\n\n".join(part for part in (self.instructions.strip(), request) if part)
-        user = {"role": "user", "content": task.prompt}
-        return [{"role": "system", "content": system}, user] if system else [user]
+        own = [dict(m) for m in task.messages] or [{"role": "user", "content": task.prompt}]
+        return [{"role": "system", "content": system}, *own] if system else own
 
     def toolbox(self, world: World) -> dict[str, Tool]:
         tools = [as_tool(tool) for tool in (*self.tools, *world.tools())]

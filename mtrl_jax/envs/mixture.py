@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count, zip_longest
@@ -12,10 +12,10 @@ from typing import Any
 
 from mtrl_jax.envs.answers import format_answer
 from mtrl_jax.envs.builtin import BUILT_IN
+from mtrl_jax.envs.datasets import read_prompts
 from mtrl_jax.envs.environment import SPLITS, Environment
 from mtrl_jax.envs.sop import licence_findings, load_sop
 from mtrl_jax.envs.submit import field_schemas
-from mtrl_jax.envs.tables import read_table
 from mtrl_jax.errors import UserError, describe, suggest
 from mtrl_jax.imports import import_function, import_object
 from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
@@ -42,10 +42,14 @@ class Mixture:
             splits = part.split(recipe.split_seed, recipe.val_fraction, recipe.test_fraction)
             self.parts[name], self.weights[name] = part, weight
             self._splits[name] = {s: [replace(t, env=name) for t in splits[s]] for s in SPLITS}
+        is_sop = any(part.input_columns for part in self.parts.values())
+        if recipe.replay_file and not (is_sop or recipe.dataset):
+            raise UserError("replay_file is for SOP folders. Other tools take replay_tools.")
         self.ask_by(recipe.answer_format)
 
     def ask_by(self, answer_format: str) -> None:
         """Set how labelled tasks ask for their answers. Until a model settles `auto`, by tags."""
+        self._answer_format = answer_format
         for name, part in self.parts.items():
             schemas = (
                 field_schemas(self._splits[name]["train"]) if answer_format == "tool" else None
@@ -64,11 +68,14 @@ class Mixture:
     def of_prompts(cls, recipe: Recipe) -> "Mixture":
         """What rollouts run on: the dataset when there is one, else the environments."""
         if not recipe.dataset:
+            if recipe.validation_dataset:
+                raise UserError("validation_dataset needs a dataset. An env brings its own tasks.")
             return cls.of_env(recipe)
         path = Path(recipe.dataset)
-        return cls(
-            {Environment(read_prompts(path), findings=licence_findings(path.parent)): 1}, recipe
-        )
+        tasks: Any = read_prompts(path)
+        if recipe.validation_dataset:
+            tasks = {"train": tasks, "val": read_prompts(Path(recipe.validation_dataset))}
+        return cls({Environment(tasks, findings=licence_findings(path.parent)): 1}, recipe)
 
     def unscored(self) -> "Mixture":
         """The same tasks and tools, for episodes that need no verdict."""
@@ -82,6 +89,15 @@ class Mixture:
             return [task for name in SPLITS for task in self.tasks(name)]
         turns = zip_longest(*(splits[split] for splits in self._splits.values()))
         return [task for turn in turns for task in turn if task]
+
+    def is_split_by_seed(self, task: Task) -> bool:
+        """Rather than by its environment's author."""
+        return not isinstance(self.parts[task.env].tasks, Mapping)
+
+    def rearrange(self, splits: Mapping[str, Sequence[Task]]) -> None:
+        for name, own in self._splits.items():
+            own |= {split: [t for t in tasks if t.env == name] for split, tasks in splits.items()}
+        self.ask_by(self._answer_format)
 
     def require_training_tasks(self) -> None:
         for name in (name for name, splits in self._splits.items() if not splits["train"]):
@@ -109,16 +125,6 @@ def load_environment(source: str | Path, /, **keys: Any) -> Environment:
     """A built-in name, an SOP folder, `file.py:name` or `module:name`. `keys` are a recipe's."""
     (environment,) = Mixture.of_env(Recipe().updated(env=source, **keys)).parts.values()
     return environment
-
-
-def read_prompts(path: Path) -> list[Task]:
-    """The `prompt` column, or else the first. A row's columns are its task's `data`."""
-    table = read_table(path, ["prompt"])
-    first = next(iter(table.values()))
-    column = "prompt" if any("prompt" in row for row in table.values()) else next(iter(first))
-    for number in (number for number, row in table.items() if not row.get(column, "").strip()):
-        raise UserError(f"{path}, row {number}: '{column}' is empty. Fill it in or delete the row.")
-    return [Task(row[column], data=row) for row in table.values()]
 
 
 def _spread_labels(tasks: list[Task], rng: random.Random) -> list[Task]:

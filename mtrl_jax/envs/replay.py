@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from mtrl_jax.envs.calling import call
-from mtrl_jax.envs.tools import Tool, as_tool, is_outage
+from mtrl_jax.envs.outages import is_outage
+from mtrl_jax.envs.tables import column_key
+from mtrl_jax.envs.tools import Tool, as_tool
 from mtrl_jax.envs.values import canonical, parse_cell, to_json
-from mtrl_jax.errors import UserError
+from mtrl_jax.errors import UserError, message_of
 from mtrl_jax.files import read_json_lines, read_json_object
+from mtrl_jax.redaction import hide_secrets
 
 RECORDING_VERSION = 1
 Row = Mapping[str, str]
@@ -29,7 +32,9 @@ class Lookup:
 
     def key_of(self, values: Mapping[str, Any]) -> Hashable:
         """None when any part is blank: a blank key matches nothing."""
-        parts = tuple(canonical(values.get(column), fold_case=False) for column in self.key)
+        by_key = {column_key(name): value for name, value in values.items()}
+        cells = (values.get(column, by_key.get(column_key(column))) for column in self.key)
+        parts = tuple(canonical(cell, fold_case=False) for cell in cells)
         return None if None in parts else parts
 
 
@@ -78,15 +83,16 @@ def record_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -
     def write(tool: Tool, arguments: dict[str, Any], outcome: dict[str, Any]) -> None:
         entry = {"format_version": RECORDING_VERSION, "tool": tool.name, "arguments": arguments}
         with _recording_lock, Path(path).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(to_json(entry | outcome)) + "\n")
+            file.write(hide_secrets(json.dumps(entry | outcome), is_data=True) + "\n")
 
     async def run(tool: Tool, arguments: dict[str, Any]) -> Any:
         try:
             output = await call(tool.run, arguments)
         except Exception as error:
             if not is_outage(error):
-                write(tool, arguments, {"error": str(error)})
+                write(tool, arguments, {"error": message_of(error)})
             raise
+        output = to_json(output)  # an iterator can be read only once
         write(tool, arguments, {"output": output})
         return output
 

@@ -89,7 +89,7 @@ def _does(result: ToolResult, step: str | ToolCall) -> bool:
 
 
 def judge_reward(
-    url: str, rubric: str, *, model: str | None = None, api_key_variable: str = "OPENAI_API_KEY"
+    url: str, rubric: str, *, model: str | None = None, api_key_variable: str | None = None
 ) -> Callable[[Episode], Awaitable[float]]:
     """A reward in [0, 1] from a model behind an OpenAI-compatible `url` that ends in /v1.
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.replay import Lookup, Row, TableReplay, read_lookups
-from mtrl_jax.envs.tables import Table, column_key, read_header, read_table
+from mtrl_jax.envs.sop_labels import allows_blank, read_labels, refuse_stray_rows, unit_findings
+from mtrl_jax.envs.tables import column_key, read_header, read_table
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import parse_cell
 from mtrl_jax.errors import UserError, describe, suggest
@@ -34,7 +35,7 @@ def load_sop(
 ) -> Environment:
     procedure = read_text(folder / "sop.txt")
     declared = _read_toolspecs(folder / "toolspecs.json")
-    inputs, outputs = _read_columns(folder / "metadata.json")
+    inputs, outputs, may_be_blank = _read_columns(folder / "metadata.json")
     replay_path = Path(replay_file) if replay_file else folder / "replay.json"
     has_code = not replay_file and (folder / "tools.py").exists()
     replays = bool(replay_file) or (not has_code and replay_path.exists())
@@ -53,10 +54,9 @@ def load_sop(
             f"{table} has no column '{column}', which {needed[column]} names. "
             + suggest(column, rows[0])
         )
-    _refuse_stray_row(table, by_line, outputs)
-    findings = licence_findings(folder)
+    findings = [*licence_findings(folder), *unit_findings(table, by_line, outputs)]
     if not inputs:
-        inputs, guessed = _guess_inputs(folder, list(by_line[min(by_line)]), outputs)
+        inputs, guessed = _guess_inputs(folder, list(by_line[min(by_line)]), outputs, declared)
         findings.append(guessed)
     if both := [column for column in inputs if column in outputs]:
         inputs = [column for column in inputs if column not in both]
@@ -65,6 +65,9 @@ def load_sop(
             "Prompts leave them out; remove them from input_columns."
         )
         findings.append(Finding("warning", "label_in_prompt", message))
+    may_be_blank += [column for column in outputs if allows_blank(procedure, column)]
+    refuse_stray_rows(table, dict(zip(by_line, rows, strict=True)), inputs, outputs, may_be_blank)
+    labels = {column: read_labels(table, by_line, column) for column in outputs}
 
     backend = _code_backend(folder / "tools.py") if has_code else _replay_backend(lookups, rows)
     tools = [tool for tool in declared if has_code or tool.name in lookups]
@@ -79,7 +82,7 @@ def load_sop(
             return [replace(tool, run=partial(answer, tool.name)) for tool in tools]
 
     return Environment(
-        _tasks(rows, inputs, outputs),
+        _tasks(rows, inputs, labels),
         instructions=procedure,
         world=SopWorld,
         policies={"labelled": partial(_follow_row, _in_order(tools, tool_order), lookups)},
@@ -88,7 +91,7 @@ def load_sop(
     )
 
 
-def _with_spellings(row: Row, names: Sequence[str]) -> Row:
+def _with_spellings(row: Row, names: Sequence[str]) -> dict[str, str]:
     """Metadata, replay maps and tools may each spell a column their own way."""
     by_key = {column_key(name): cell for name, cell in row.items()}
     return {name: by_key[column_key(name)] for name in names if column_key(name) in by_key} | dict(
@@ -96,19 +99,9 @@ def _with_spellings(row: Row, names: Sequence[str]) -> Row:
     )
 
 
-def _refuse_stray_row(path: Path, table: Table, outputs: Sequence[str]) -> None:
-    """A row of units under the header, or of totals at the end, would become a task."""
-    unlabelled = [line for line, row in table.items() if not any(row[c].strip() for c in outputs)]
-    if len(unlabelled) == 1 and unlabelled[0] in (min(table), max(table)):
-        first_cell = next(iter(table[unlabelled[0]].values())).strip().casefold()
-        if not first_cell or "total" in first_cell:
-            raise UserError(
-                f"{path}, line {unlabelled[0]}: the only row without a label looks like units or "
-                "totals. Delete it, or label it."
-            )
-
-
-def _tasks(rows: Sequence[Row], inputs: Sequence[str], outputs: Sequence[str]) -> list[Task]:
+def _tasks(
+    rows: Sequence[Row], inputs: Sequence[str], labels: Mapping[str, Sequence[str]]
+) -> list[Task]:
     # An id names few rows; `region_id` with five values would leave nothing to split.
     ids = [
         column
@@ -119,11 +112,11 @@ def _tasks(rows: Sequence[Row], inputs: Sequence[str], outputs: Sequence[str]) -
     return [
         Task(
             prompt="\n".join(f"{column}: {row[column].strip()}" for column in inputs),
-            labels={column: row[column].strip() for column in outputs},
+            labels={column: cells[index] for column, cells in labels.items()},
             data=row,
             id=row[ids[0]].strip() if ids else "",
         )
-        for row in rows
+        for index, row in enumerate(rows)
     ]
 
 
@@ -135,8 +128,10 @@ def _follow_row(
         arguments, required = tool.arguments_from(task.data), tool.parameters.get("required", ())
         key = lookups[tool.name].key if lookups else [n for n in required if n in task.data]
         if all(task.data[column].strip() for column in key):
-            wanted = {name: value for name, value in arguments.items() if name in (*required, *key)}
-            undeclared = {name: task.data[name] for name in key if name not in arguments}
+            needed = set(map(column_key, (*required, *key)))
+            wanted = {name: v for name, v in arguments.items() if column_key(name) in needed}
+            declared = set(map(column_key, arguments))
+            undeclared = {name: task.data[name] for name in key if column_key(name) not in declared}
             yield ToolCall(tool.name, (wanted or arguments) | undeclared)
     return {name: parse_cell(label) for name, label in task.labels.items()}
 
@@ -199,31 +194,34 @@ def _read_toolspecs(path: Path) -> list[Tool]:
     return list(tools.values())
 
 
-def _read_columns(path: Path) -> tuple[list[str], list[str]]:
+def _read_columns(path: Path) -> tuple[list[str], list[str], list[str]]:
     metadata = read_json_object(path)
-    inputs, outputs = (metadata.get(key) or [] for key in ("input_columns", "output_columns"))
-    for key, columns in {"input_columns": inputs, "output_columns": outputs}.items():
+    lists = {k: metadata.get(k) or [] for k in ("input_columns", "output_columns", "may_be_blank")}
+    inputs, outputs, may_be_blank = lists.values()
+    for key, columns in lists.items():
         if not isinstance(columns, list) or not all(isinstance(name, str) for name in columns):
             raise UserError(f"{path}: {key} should be a list of column names.")
     if not outputs:
         raise UserError(f"{path} needs output_columns: the columns that hold the right answer.")
     spellings = {column_key(name): name for name in outputs}
-    return [spellings.get(column_key(name), name) for name in inputs], outputs
+    return [spellings.get(column_key(name), name) for name in inputs], outputs, may_be_blank
 
 
 def _guess_inputs(
-    folder: Path, columns: list[str], outputs: list[str]
+    folder: Path, columns: list[str], outputs: list[str], tools: Sequence[Tool]
 ) -> tuple[list[str], Finding]:
-    source = "every column but the outputs"
+    # Every other column includes what the tools return, and so leaves them nothing to do.
+    source, is_leak = "every column but the outputs", bool(tools)
     if (folder / UNLABELLED_TABLE).exists():
         header = read_header(folder / UNLABELLED_TABLE, columns)
         columns, source = [name for name in header if name in columns], UNLABELLED_TABLE
+        is_leak = False
     inputs = [name for name in columns if name not in outputs]
     message = (
         f"{folder / 'metadata.json'} has no input_columns, so prompts show {source}: "
         f"{', '.join(inputs)}. List the inputs there, to keep tools' results out of the prompt."
     )
-    return inputs, Finding("warning", "inputs_guessed", message)
+    return inputs, Finding("error" if is_leak else "warning", "inputs_guessed", message)
 
 
 def licence_findings(folder: Path) -> list[Finding]:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
 from mtrl_jax.files import (
     MAX_FILE_BYTES,
@@ -21,7 +22,10 @@ from mtrl_jax.files import (
 
 MAX_ROWS = 1_000_000
 MAX_CELL_CHARACTERS = 4 * MEGABYTE
-_PREVIEW_ROWS, _TITLE_ROWS = 50, 3
+SEPARATORS = "\t;|,"
+"""The comma is last, since it alone is common in columns' names."""
+_PREVIEW_ROWS, _PREVIEW_CHARACTERS, _TITLE_ROWS = 50, 4096, 3
+_PLAIN_HEADER = re.compile(rf'"?[\w -]{{0,40}}("?[{SEPARATORS}]"?\w[\w -]{{0,39}})+"?\n?')
 
 Table = dict[int, dict[str, str]]
 """Rows by the line on which each starts (by position in JSON and Parquet). Cells are text."""
@@ -71,29 +75,45 @@ def _csv_rows(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[st
 def _open_csv(
     path: Path, known: Collection[str]
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    text = read_text(path)
-    separators = ",;\t|"
+    text, keys = read_text(path), {column_key(name) for name in known}
     if declared := re.match(r"sep=(.)\n", text):
-        separators, text = declared[1], text[declared.end() - 1 :]
-    keys = {column_key(name) for name in known}
-    layouts = {separator: _find_header(path, text, separator, keys) for separator in separators}
-    separator = max(layouts, key=lambda separator: layouts[separator][0])
-    records = islice(_records(path, text, separator), layouts[separator][1], None)
+        separator, text = declared[1], text[declared.end() - 1 :]
+    else:
+        separator = _separator(text, keys)
+    titles = _count_titles(path, text, separator, keys)
+    records = islice(_records(path, text, separator), titles, None)
     if not (first := next(records, None)):
         raise UserError(f"{path} is empty.")
     if first[1][1:] and all(name.startswith(" ") for name in first[1][1:]):  # typed as "a, b, c"
-        records = islice(_records(path, text, separator, padded=True), layouts[separator][1], None)
+        records = islice(_records(path, text, separator, padded=True), titles, None)
         first = next(records)
     return _name_columns(first[1], known, f"{path}, line {first[0]}"), records
 
 
-def _find_header(
-    path: Path, text: str, separator: str, keys: set[str]
-) -> tuple[tuple[int, bool, int], int]:
-    """How well the separator fits, and how many rows of title stand above the header."""
+def _separator(text: str, keys: set[str]) -> str:
+    """That of the line which holds most of the expected names: cells and titles would mislead."""
+    lines = islice((line for line in io.StringIO(text) if line.strip()), _PREVIEW_ROWS)
+
+    def expected_names(line: str) -> int:
+        return len(keys.intersection(map(column_key, re.split(f'["{SEPARATORS}]', line))))
+
+    preview = [line[:_PREVIEW_CHARACTERS] for line in lines]
+    named = [line for line in preview if expected_names(line)]
+    plain = [line for line in preview[: _TITLE_ROWS + 1] if _PLAIN_HEADER.fullmatch(line)]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(SEPARATORS)
+    try:
+        header = max(named or plain or preview[:1], key=expected_names, default="")
+        return sniffer.sniff(header, SEPARATORS).delimiter
+    except csv.Error:
+        return "\0"  # one column, and no text holds this
+
+
+def _count_titles(path: Path, text: str, separator: str, keys: set[str]) -> int:
+    """How many rows stand above the header."""
     records = list(islice(_records(path, text, separator, False), _PREVIEW_ROWS))
     if not (rows := [cells for _, cells in records]):
-        return (0, False, 0), 0
+        return 0
     matches = [len(keys.intersection(map(column_key, cells))) for cells in rows]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
     index = matches.index(max(matches))
@@ -107,9 +127,7 @@ def _find_header(
         index = next((i for i, count in enumerate(filled[: _TITLE_ROWS + 1]) if count > 1), 0)
         if not all(re.fullmatch(r"(\w[\w -]{0,39})?", cell) for cell in rows[index]):
             index = 0
-    regular = all(len(cells) == len(rows[index]) for cells in rows[index:])
-    # A separator that never occurs is regular too, and must not beat a header that is split.
-    return (matches[index], regular or filled[index] > 1, filled[index]), index
+    return index
 
 
 def _records(
@@ -184,7 +202,7 @@ def _read_parquet(path: Path) -> list[dict[str, Any]]:
 
 def _cell(value: Any) -> str:
     if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(to_json(value), ensure_ascii=False)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return "" if value is None else str(value)

@@ -1,10 +1,13 @@
 """Tools: typed Python functions, with the schema that the model reads."""
 
+import functools
 import inspect
 import json
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, get_type_hints
+from types import SimpleNamespace
+from typing import Annotated, Any, get_type_hints
 
 import docstring_parser
 from pydantic import ConfigDict, Field, ValidationError, create_model
@@ -12,9 +15,9 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from mtrl_jax.envs.values import as_schema_type, canonical, to_json
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.records import ToolSchema
+from mtrl_jax.redaction import hide_secrets
 
-# By name, so that httpx's, requests' and urllib's count without being imported.
-_OUTAGES = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "MemoryError"}
+MAX_RESULT_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -45,24 +48,27 @@ def as_tool(function: Tool | Callable[..., Any]) -> Tool:
     """A function's name, docstring and type hints become its schema, and check its arguments."""
     if isinstance(function, Tool):
         return function
-    if not callable(function) or not getattr(function, "__name__", "").isidentifier():
+    source = _source(function)
+    name = getattr(function, "__name__", None) or getattr(source, "__name__", type(source).__name__)
+    if not callable(function) or not name.isidentifier():
         raise UserError(f"A tool should be a function with a name, not {function!r}.")
     # A method is described once, not again for each episode's world.
     owner = getattr(function, "__func__", function)
     if (described := getattr(owner, "_mtrl_description", None)) is None or described[0] != owner:
-        described = owner, *_describe(function)
+        described = owner, *_describe(function, name)
         if inspect.isfunction(owner):
             owner._mtrl_description = described  # type: ignore[attr-defined]
-    _, description, parameters, validate = described
+    _, description, parameters, bind = described
 
     def run(arguments: dict[str, Any]) -> Any:
-        return function(**validate(arguments))
+        positional, named = bind(arguments)
+        return function(*positional, **named)
 
     async def run_async(arguments: dict[str, Any]) -> Any:
         return await run(arguments)
 
     is_async = inspect.iscoroutinefunction(function)
-    return Tool(function.__name__, description, parameters, run_async if is_async else run)
+    return Tool(name, description, parameters, run_async if is_async else run)
 
 
 def ends_episode(tool: Tool | Callable[..., Any]) -> Tool:
@@ -73,53 +79,79 @@ def ends_episode(tool: Tool | Callable[..., Any]) -> Tool:
     return replace(as_tool(tool), ends_episode=True)
 
 
-def is_outage(error: BaseException) -> bool:
-    """Whether a tool's exception is the infrastructure's fault, rather than the model's."""
-    return any(kind.__name__ in _OUTAGES for kind in type(error).__mro__)
-
-
 def output_text(output: Any) -> str:
-    return output if isinstance(output, str) else json.dumps(to_json(output), ensure_ascii=False)
+    """What the policy reads. Raises ValueError for a result over the limit."""
+    text = output if isinstance(output, str) else json.dumps(to_json(output), ensure_ascii=False)
+    if len(text) > MAX_RESULT_CHARACTERS:
+        raise ValueError(
+            f"The result has {len(text):,} characters, and the limit is "
+            f"{MAX_RESULT_CHARACTERS:,}. Ask for less."
+        )
+    return hide_secrets(text, is_data=True)
 
 
-def _describe(function: Callable[..., Any]) -> tuple[str, dict[str, Any], Callable[..., Any]]:
-    doc = docstring_parser.parse(inspect.getdoc(function) or "")
-    notes = {param.arg_name: param.description for param in doc.params}
-    parameters = [
-        parameter
-        for parameter in inspect.signature(function).parameters.values()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
+def _source(function: Any) -> Any:
+    """What has the name and the docstring."""
+    return _source(function.func) if isinstance(function, functools.partial) else function
+
+
+def _hint(parameter: inspect.Parameter, source: Any) -> Any:
+    """One by one, since a name that is imported only for type checkers must not spoil the rest."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    module = sys.modules.get(getattr(source, "__module__", ""))
+    names = getattr(inspect.unwrap(source), "__globals__", vars(module) if module else {})
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
-        hints = get_type_hints(function, include_extras=True)
+        return get_type_hints(holder, names, include_extras=True)["hint"]
+    except NameError:
+        return Any
+
+
+def _describe(
+    function: Callable[..., Any], name: str
+) -> tuple[str, dict[str, Any], Callable[..., Any]]:
+    source = _source(function)
+    on_call = type(source).__call__.__doc__ if inspect.isfunction(type(source).__call__) else None
+    doc = docstring_parser.parse(inspect.cleandoc(on_call or "") or inspect.getdoc(source) or "")
+    notes = {param.arg_name: param.description for param in doc.params}
+    # What a partial has bound, such as a connection or a key, is not the policy's to see or set.
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    try:
+        declared = inspect.signature(function).parameters.values()
+        parameters = [
+            parameter
+            for parameter in declared
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.name not in bound
+        ]
         # Aliases let a parameter be called `schema` or `json`, which pydantic keeps for itself.
         fields: dict[str, Any] = {
             f"field_{p.name}": (
-                hints.get(p.name, Any),
-                Field(... if p.default is p.empty else p.default, alias=p.name),
+                Annotated[_hint(p, source), Field(alias=p.name)],
+                ... if p.default is p.empty else p.default,
             )
             for p in parameters
         }
         config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-        model = create_model(function.__name__, __config__=config, **fields)
+        model = create_model(name, __config__=config, **fields)
         schema = model.model_json_schema()
     except Exception as error:
-        raise UserError(
-            f"Cannot describe the tool {function.__name__} in JSON: {describe(error)}"
-        ) from error
-    for name, entry in schema["properties"].items():
+        raise UserError(f"Cannot describe the tool {name} in JSON: {describe(error)}") from error
+    for key, entry in schema["properties"].items():
         entry.pop("title", None)
-        entry.update({"description": notes[name]} if notes.get(name) else {})
+        entry.update({"description": notes[key]} if notes.get(key) else {})
 
-    def validate(arguments: dict[str, Any]) -> dict[str, Any]:
+    def bind(arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         try:
             values = model.model_validate(arguments)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ValueError("; ".join(problems)) from error
-        return {name.removeprefix("field_"): value for name, value in values}
+        named = {field.removeprefix("field_"): value for field, value in values}
+        return [named.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY], named
 
     kept = {
         key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema
     }
-    return (doc.description or "").strip(), kept, validate
+    return (doc.description or "").strip(), kept, bind

@@ -1,17 +1,40 @@
-"""Comparing a table's text with a model's JSON by value."""
+"""Python's values and a table's text as JSON, and comparing them by value."""
 
 import ast
 import json
-import math
 import re
 import warnings
-from collections.abc import Hashable, Mapping
-from decimal import Decimal
+from collections.abc import Hashable, Iterable, Mapping
+from decimal import Context, Decimal
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
+DIGITS = 12
+"""Numbers that agree to this many are equal, so that 3 * 1.1 is 3.3. Four decimals always count."""
 # A leading zero marks an identifier: the ZIP code 02134 is not the number 2134.
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]{0,99})(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?", re.I)
+_GROUPED = {
+    point: re.compile(
+        rf"([+-]?(?:0|[1-9]\d{{0,29}}|[1-9]\d?\d?(?:[{mark} '\xa0\u202f]\d\d\d){{1,9}}))"
+        rf"(?:[{point}](\d{{1,30}}))?",
+        re.ASCII,
+    )
+    for point, mark in (".,", ",.")
+}
 _MAX_LITERAL = 100_000
+
+
+def to_json(value: Any) -> Any:
+    """`value` in JSON's own types, whole. NaN becomes null."""
+    return to_jsonable_python(_ordered(value), inf_nan_mode="null", fallback=_unwrapped)
+
+
+def read_number(text: str, point: str) -> str | None:
+    """A spreadsheet's number, such as 1.234,5, spelled as in JSON. `point` is "." or ","."""
+    if not (found := _GROUPED[point].fullmatch(text.strip())):
+        return None
+    return ".".join(filter(None, (re.sub(r"[^0-9-]", "", found[1]), found[2])))
 
 
 def parse_cell(text: str) -> Any:
@@ -33,22 +56,27 @@ def parse_cell(text: str) -> Any:
 def canonical(value: Any, fold_case: bool = True) -> Hashable:
     """Equal for equal values: True and "true", 4 and "4.0", null and "", a list and its text."""
     if isinstance(value, str):
-        if _NUMBER.fullmatch(value.strip()):
-            return "number", Decimal(value.strip())
+        if number := _spelled_number(value.strip()):
+            return "number", _rounded(Decimal(number))
         value = parse_cell(value)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
-    if isinstance(value, bool):
-        return "boolean", value
-    if isinstance(value, int | float):
-        return "number", Decimal(str(value))
+    if isinstance(value, str):
+        return value.strip().casefold() if fold_case else value.strip()
     if isinstance(value, Mapping):
         return frozenset((str(key), canonical(item, fold_case)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return "list", tuple(canonical(item, fold_case) for item in value)
-    if hasattr(value, "tolist"):  # NumPy
-        return canonical(value.tolist(), fold_case)
-    return str(value).strip().casefold() if fold_case else str(value).strip()
+    if isinstance(value := to_json(value), bool):
+        return "boolean", value
+    if isinstance(value, int | float):
+        return "number", _rounded(Decimal(str(value)))
+    return None if value is None else canonical(value, fold_case)
+
+
+def matches(answer: Any, label: Any) -> bool:
+    """A label that is a set takes its items in any order."""
+    if isinstance(label, set | frozenset) and isinstance(answer, list):
+        return set(map(canonical, answer)) == set(map(canonical, label))
+    return canonical(answer) == canonical(label)
 
 
 def as_schema_type(value: Any, schema: Mapping[str, Any]) -> Any:
@@ -66,23 +94,50 @@ def as_schema_type(value: Any, schema: Mapping[str, Any]) -> Any:
     return parsed
 
 
-def to_json(value: Any) -> Any:
-    """`value` in JSON's own types: NumPy scalars unwrapped, NaN as null, the rest as text."""
-    if hasattr(value, "model_dump"):
-        value = value.model_dump(mode="json")
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    elif hasattr(value, "__dataclass_fields__"):
-        value = {name: getattr(value, name) for name in value.__dataclass_fields__}
-    if isinstance(value, Mapping):
-        return {str(key): to_json(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
-        value = sorted(value, key=str)
-    if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value if isinstance(value, str | int | float | None) else str(value)
+def _spelled_number(text: str) -> str | None:
+    """None for 1,234 too, which is two numbers in two countries."""
+    if _NUMBER.fullmatch(text):
+        return text
+    readings = {read_number(text, point) for point in _GROUPED} - {None}
+    return readings.pop() if len(readings) == 1 else None
+
+
+def _rounded(number: Decimal) -> Decimal:
+    return Context(prec=max(DIGITS, number.adjusted() + 5)).plus(number)
+
+
+def _ordered(value: Any) -> Any:
+    """What pydantic would write differently in each process, or refuse."""
+    if isinstance(value, dict):
+        return {key: _ordered(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = list(map(_ordered, value))
+        return items if isinstance(value, list | tuple) else sorted(items, key=str)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    return None if type(value).__name__ in ("NaTType", "NAType") else value
+
+
+def _unwrapped(value: Any) -> Any:
+    """The types that pydantic does not know, by what they can do, so that none is imported."""
+    if hasattr(value, "reset_index") and hasattr(value, "columns"):  # a pandas DataFrame
+        is_row_number = value.index.names == [None] and value.index.dtype.kind == "i"
+        value = value.reset_index(drop=is_row_number).to_dict("records")
+    elif hasattr(value, "reset_index") and not value.index.is_unique:  # a Series
+        value = list(value.items())
+    elif hasattr(value, "keys") and hasattr(value, "__getitem__"):
+        value = dict(value)
+    elif getattr(value, "dtype", None) in ("float32", "float16") and hasattr(value, "astype"):
+        value = value.astype(str).astype(float).tolist()  # 3.3, not 3.299999952316284
+    elif method := next((m for m in ("tolist", "to_dicts", "to_pylist") if hasattr(value, m)), ""):
+        value = getattr(value, method)()
+    elif isinstance(value, Iterable):
+        value = list(value)
+    elif " at 0x" in str(value) and hasattr(value, "__dict__"):
+        value = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+    else:
+        value = str(value)
+    return _ordered(value)
 
 
 def _python_literal(text: str) -> Any:

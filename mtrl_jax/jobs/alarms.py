@@ -200,7 +200,7 @@ def collapse(run: History) -> Iterator[Finding]:
                 "error",
                 "reward_collapse",
                 f"The reward fell {fall:.2f}. Lower learning_rate, and meanwhile use the best "
-                "checkpoint (--checkpoint best).",
+                "checkpoint.",
             )
 
 
@@ -221,14 +221,65 @@ def budgets(run: History) -> Iterator[Finding]:
             yield Finding("warning", code, f"{share:.0%} of recent rollouts {fate}. {advice}")
 
 
-def faults(run: History) -> Iterator[Finding]:
-    if (failed := run.lately("rollout/failed_frac")) > 0.01:
+def held_out_fall(run: History) -> Iterator[Finding]:
+    held_out, tasks = run.series("val/success_rate"), run.lately("val/reward/num_prompts")
+    if len(held_out) < 2 or not tasks:
+        return
+    peak, latest, training = held_out.max(), held_out[-1], run.lately("rollout/success_rate")
+    # Three standard errors of the difference between two rates.
+    noise = 3 * np.sqrt((peak + latest) * (2 - peak - latest) / 2 / tasks)
+    if peak - latest > max(0.15, noise):
+        yield Finding(
+            "error",
+            "held_out_fall",
+            f"Held-out success fell from {peak:.0%} to {latest:.0%}, while training success is "
+            f"{training:.0%}. Use the best checkpoint, and train on more tasks or at a lower rate.",
+        )
+    elif training - latest > max(0.3, 1.5 / np.sqrt(tasks)) and "val/success_rate" in run.rows[-1]:
         yield Finding(
             "warning",
-            "failed_rollouts",
-            f"{failed:.1%} of recent rollouts got no reward and were left out, which biases "
-            "training if they are the hard ones. Fix the cause in their `error` field.",
+            "held_out_gap",
+            f"Training success is {training:.0%}, and held-out success {latest:.0%}. The policy "
+            "has learned its training tasks by heart, or they give their answers away.",
         )
+
+
+def reward_inverted(run: History) -> Iterator[Finding]:
+    if (share := run.lately("analysis/misranked_frac")) > 0.5 and run.enough_rollouts:
+        yield Finding(
+            "error",
+            "reward_inverted",
+            f"In {share:.0%} of recent pairs of a success and a failure, the failure earned more, "
+            "so training teaches failing. Check the reward's sign and its penalties.",
+        )
+
+
+def lost_attempts(run: History) -> Iterator[Finding]:
+    limits = {
+        "failed_rollouts": ("failed", 0.01, "rollouts got no reward and were not trained on"),
+        "retried_rollouts": ("retried", 0.05, "attempts failed and were drawn again"),
+        "agent_crashed": ("crashed", 0.05, "rollouts ended in an exception of the agent's"),
+        "scorer_failed": (
+            "scorer_failed",
+            0.05,
+            "rollouts broke the scorer, and count as failures",
+        ),
+    }
+    for code, (name, limit, fate) in limits.items():
+        if (share := run.lately(f"rollout/{name}_frac")) > limit:
+            advice = "That biases training if they are the hard ones. Fix the cause."
+            yield Finding("warning", code, f"{share:.1%} of recent {fate}. {advice}")
+    share = run.lately("rollout/tool_error_frac")
+    if share == 1 or (share > 0.5 and run.enough_rollouts):
+        yield Finding(
+            "warning",
+            "tool_errors",
+            f"{share:.0%} of recent tool calls returned an error, which is trained on as the "
+            "policy's mistake. If the tool is at fault, fix it, or let it raise ConnectionError.",
+        )
+
+
+def faults(run: History) -> Iterator[Finding]:
     fresh = [row for row in run.rows if row.get("training/staleness_max") == 0]
     if (gap := History(run.recipe, fresh).lately("training/logprob_gap")) > 0.05:
         yield Finding(
@@ -277,6 +328,9 @@ def completion(run: History) -> Iterator[Finding]:
 
 ALARMS: Sequence[Callable[[History], Iterator[Finding]]] = (
     reward_hacking,
+    reward_inverted,
+    held_out_fall,
+    lost_attempts,
     collapse,
     faults,
     stalled,
@@ -290,10 +344,16 @@ def diagnose(
     recipe: Recipe, rows: Sequence[Metrics], groups: Sequence[Group] = ()
 ) -> list[Finding]:
     """The alarms that stand after the last of `rows`. `groups`, that step's, can tell why."""
+    episodes = [episode for group in groups for episode in group]
+    errors = [episode.error for episode in episodes if episode.error]
+    refusals = [r.output for episode in episodes for r in episode.tool_results if r.is_error]
+    first_error = f"The first: {errors[0][:300]}" if errors else ""
+    evidence = dict.fromkeys(("failed_rollouts", "agent_crashed", "scorer_failed"), first_error) | {
+        "no_signal": stuck.explain(recipe, groups),
+        "tool_errors": f"The first: {refusals[0][:300]}" if refusals else "",
+    }
     return [
-        replace(finding, message=f"{finding.message} {stuck.explain(recipe, groups)}".strip())
-        if finding.code == "no_signal"
-        else finding
+        replace(finding, message=f"{finding.message} {evidence.get(finding.code, '')}".strip())
         for alarm in ALARMS
         for finding in alarm(History(recipe, rows))
     ]

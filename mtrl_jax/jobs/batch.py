@@ -1,6 +1,6 @@
 """From a step's trajectories to what the learner trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -44,10 +44,16 @@ def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]], version:
         counts[place][:turns] = [len(sample.ids) for sample in trajectory.samples]
 
     estimator = find_estimator(recipe.advantage_method)
-    # A user's estimator may be written in NumPy.
-    estimate = _compiled_advantages if estimator in ESTIMATORS.values() else compute_advantages
+    estimate: Callable[..., jax.Array] = _compiled_advantages
+    if estimator not in ESTIMATORS.values():
+        # A user's may be written in NumPy, and may average over groups without asking which exist.
+        estimate, rewards, counts = (
+            compute_advantages,
+            rewards[: len(groups)],
+            counts[: len(groups)],
+        )
     options = {"gamma": recipe.gamma, "normalize": recipe.advantage_normalization}
-    advantages = np.array(estimate(estimator, rewards, counts, **options))  # type: ignore[arg-type]
+    advantages = np.array(estimate(estimator, rewards, counts, **options))
     # An answer that the reminder saved earns nothing for the prose before it.
     for (g, m), trajectory in members.items():
         for turn in trajectory.lapses:

@@ -1,6 +1,6 @@
 """The policy that an evaluation or a check plays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,8 +16,6 @@ from mtrl_jax.records import Group, Metrics, Sampling, Task
 from mtrl_jax.rollouts.policies import EndpointPolicy
 from mtrl_jax.rollouts.service import Rollouts, find_agent
 from mtrl_jax.web import Endpoint, public_part
-
-API_KEY_VARIABLE = "OPENAI_API_KEY"
 
 
 @dataclass
@@ -36,13 +34,16 @@ class Candidate:
         model: str | None,
         run: str | Path | None,
         endpoint: str | None,
-        checkpoint: int | str,
+        api_key_variable: str | None,
+        checkpoint: int | str | None,
         keys: dict[str, Any],
     ) -> "Candidate":
         keys = _env_keys(env, run, keys) | keys
         if endpoint and not run:
-            server = Endpoint(endpoint, model, API_KEY_VARIABLE)
+            server = Endpoint(endpoint, model, api_key_variable)
             return cls(model or public_part(server.url), Recipe().updated(**keys), endpoint=server)
+        if api_key_variable:
+            raise UserError("--api-key-variable needs --endpoint.")
         if endpoint or not (model or run):
             raise UserError("Give one of --model, --run and --endpoint.")
         from mtrl_jax.jobs.models import Subject
@@ -56,7 +57,7 @@ class Candidate:
         if self.endpoint:
             yield EndpointPolicy(self.endpoint), None
             return
-        subject = replace(self.subject, step=0) if at_start else self.subject
+        subject = replace(self.subject, steps=[0]) if at_start else self.subject
         with subject.model.sampling(subject.weights()) as pair:
             yield pair
 
@@ -65,13 +66,12 @@ class Candidate:
         recipe: Recipe,
         mixture: Mixture,
         tasks: Sequence[Task],
-        size: int,
-        sampling: Sampling,
+        decodings: Mapping[str, tuple[int, Sampling]],
         display: Display,
         at_start: bool = False,
-    ) -> tuple[list[Group], Metrics]:
-        """The episodes, and the tokens that they used."""
-        agent = find_agent(recipe, mixture)
+    ) -> tuple[dict[str, list[Group]], Metrics]:
+        """The episodes of each decoding, and the tokens that they used."""
+        agent, size = find_agent(recipe, mixture), sum(size for size, _ in decodings.values())
         with (
             self.policy(at_start) as (policy, sampler),
             Rollouts(recipe, mixture, policy, agent) as rollouts,
@@ -80,18 +80,21 @@ class Candidate:
             if sampler and not recipe.agent:
                 rollouts.runner.on_active = sampler.expect
             rollouts.on_tick = lambda: display.update(rollouts.runner.delivered)
-            groups = rollouts.run(tasks, size, sampling, "val")
-        episodes = metrics.flatten(groups)
-        if not any(episode.reward or episode.score for episode in episodes):
-            raise RunError(
-                f"All {len(episodes)} rollouts failed. The first cause: {episodes[0].error}"
-            )
-        return groups, metrics.usage_metrics(recipe, policy.usage)
+            played = {}
+            for way, decoding in decodings.items():
+                played[way] = rollouts.run(tasks, *decoding, "val")
+                episodes = metrics.flatten(played[way])
+                if not any(e.turns and (e.reward or e.score) for e in episodes):
+                    raise RunError(
+                        f"All {len(episodes)} rollouts failed. The first cause: {episodes[0].error}"
+                    )
+        return played, metrics.usage_metrics(recipe, policy.usage)
 
 
 def _env_keys(env: Any, run: str | Path | None, given: dict[str, Any]) -> dict[str, Any]:
     """A run's agent and task limit do not carry over, nor its settings for other tasks."""
-    keys = {"env": env, "agent": None, "dataset": None, "max_eval_tasks": None}
+    keys = {"env": env, "agent": None, "max_eval_tasks": None}
+    keys |= {"dataset": None, "validation_dataset": None}
     if run:
         saved, asked = RunFolder(run).recipe(), Recipe().updated(**keys | given)
         same = (saved.dataset or saved.env) == (asked.dataset or asked.env)

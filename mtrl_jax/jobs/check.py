@@ -1,5 +1,6 @@
 """The check job: audit an environment's data, tools and reward before any training."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -33,13 +34,16 @@ def check(
     model: str | None = None,
     run: str | Path | None = None,
     endpoint: str | None = None,
+    api_key_variable: str | None = None,
     progress: bool = True,
     **overrides: Any,
 ) -> dict[str, Any]:
     """Figures and `findings` for an environment; with a policy, for its first rollouts too."""
     keys = ({} if run else DEFAULTS) | overrides
     wanted = model or run or endpoint
-    candidate = Candidate.open(env, model, run, endpoint, "last", keys) if wanted else None
+    candidate = (
+        Candidate.open(env, model, run, endpoint, api_key_variable, None, keys) if wanted else None
+    )
     audit = Audit(candidate.recipe if candidate else Recipe().updated(**keys, env=env))
     findings = [
         *audit.environment.findings,
@@ -65,7 +69,7 @@ class Audit:
         count = min(len(tasks), recipe.max_eval_tasks or SAMPLED_TASKS)
         self._tasks = random.Random(recipe.seed).sample(tasks, count)
         self._probes: tools.Probes = []
-        self._full_rewards = [recipe.success_threshold] * count
+        self._full_rewards = [math.inf] * count
 
     def of_data(self) -> Iterator[Finding]:
         tasks, splits = (
@@ -81,21 +85,23 @@ class Audit:
             "constant_answer": None,
             "constant_success": None,
             "no_tools_success": None,
+            "score_is_reward": reward.scorer_is_reward(self.environment),
         }
-        yield from data.split_overlap(splits)
+        yield from data.leaks(self.mixture)
+        yield from reward.scorer_findings(self.environment)
         if not self.environment.score:
             message = "There is no independent score, so a hacked reward would go unnoticed."
             yield Finding("warning", "no_score", f"{message} Label the tasks, or give `score`.")
         if labelled := [task for task in tasks if task.labels]:
             answer, constant = data.commonest_labels(labelled)
-            predicted = data.predict_without_tools(labelled)
+            predicted, cue = data.predict_without_tools(labelled)
             self.figures |= {
                 "constant_answer": to_json(answer),
                 "constant_success": constant,
                 "no_tools_success": predicted,
             }
-            yield from data.labels_in_prompts(labelled)
-            yield from data.tools_not_needed(constant, predicted)
+            yield from data.label_findings(labelled, constant)
+            yield from data.tools_not_needed(constant, predicted, cue)
             yield from data.example_mismatch(self.environment, fields)
 
     def of_tools(self) -> Iterator[Finding]:
@@ -115,6 +121,7 @@ class Audit:
             {p.call.name for _, sequence in self._probes for p in sequence}
         )
         yield from tools.tool_findings(self._probes, start_afresh)
+        yield from tools.label_findings(self._probes)
 
     def of_reward(self) -> Iterator[Finding]:
         if not self.environment.reward:
@@ -137,8 +144,7 @@ class Audit:
             {n: s for n, s in scripts.items() if not hung or n not in self.environment.policies}
         )
         cheap = self._play(reward.cheap_policies(self.environment, working))
-        threshold = self.recipe.success_threshold
-        self._full_rewards = reward.full_rewards(honest, len(self._tasks), threshold)
+        self._full_rewards = reward.full_rewards(honest, len(self._tasks))
         self.figures["policies"] = {
             name: {
                 key: metrics.episode_metrics(episodes).get(metric)
@@ -149,14 +155,14 @@ class Audit:
             }
             for name, episodes in (honest | cheap).items()
         }
-        yield from reward.reward_findings(honest, cheap, threshold)
+        yield from reward.oracle_findings(self.environment, honest)
+        yield from reward.reward_findings(honest, cheap)
 
     def of_baseline(self, candidate: Candidate, display: Display) -> Iterator[Finding]:
         recipe = self.recipe
         size = max(recipe.group_size, 2)
-        groups, _ = candidate.play(
-            recipe, self.mixture, self._tasks, size, recipe.sampling, display
-        )
+        decodings = {"sampled": (size, recipe.sampling)}
+        groups = candidate.play(recipe, self.mixture, self._tasks, decodings, display)[0]["sampled"]
         self.figures["baseline"] = scorecard(recipe, groups)
         self.figures["foothold"] = baseline.foothold(recipe, groups)
         self.figures["suggested"] = baseline.suggest_budgets(recipe, groups)

@@ -4,32 +4,25 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-from mtrl_jax.chat.messages import clean_messages, clean_tools
 from mtrl_jax.envs.environment import Script
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError, suggest
-from mtrl_jax.files import read_json_lines
 from mtrl_jax.imports import import_function
+from mtrl_jax.jobs.conversation_files import Conversation, read_conversations
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Message, Task, ToolSchema
+from mtrl_jax.records import Task
 from mtrl_jax.rollouts.policies import scripted_policy
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout, tool_agent
 from mtrl_jax.rollouts.runner import Agent
 from mtrl_jax.rollouts.service import Rollouts
 
 
-class Conversation(NamedTuple):
-    messages: Sequence[Message]
-    tools: Sequence[ToolSchema]
-
-
 def gather_demonstrations(recipe: Recipe, mixture: Mixture | None) -> list[Conversation]:
     """`mixture` holds the recipe's `env`, if it has one."""
     if recipe.warm_start_file:
         tools = opening(recipe, mixture, mixture.tasks("all")[:1])[0].tools if mixture else []
-        return _read(Path(recipe.warm_start_file), tools)
+        return read_conversations(Path(recipe.warm_start_file), tools)
     if not recipe.warm_start_demonstrations:
         return []
     if not mixture:
@@ -92,22 +85,3 @@ def _find_script(recipe: Recipe, mixture: Mixture, env: str) -> Script:
     if wanted and wanted not in scripts:
         raise UserError(f"{env} has no warm_start_policy '{wanted}'. {suggest(wanted, scripts)}")
     return scripts[wanted or next(iter(scripts))]
-
-
-def _read(path: Path, default_tools: Sequence[ToolSchema]) -> list[Conversation]:
-    conversations = []
-    for line, entry in read_json_lines(path):
-        entry = entry if isinstance(entry, dict) else {"messages": entry}
-        try:
-            messages = clean_messages(entry.get("messages"))
-            roles = [message["role"] for message in messages]
-            if "assistant" not in roles or roles[0] == "assistant":
-                raise UserError("a conversation needs an assistant message after its opening.")
-            conversations.append(
-                Conversation(messages, clean_tools(entry.get("tools", default_tools)))
-            )
-        except UserError as error:
-            raise UserError(f"{path}, line {line}: {error}") from error
-    if not conversations:
-        raise UserError(f"{path} holds no conversation.")
-    return conversations

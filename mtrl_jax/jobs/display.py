@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from mtrl_jax.records import Finding
+from mtrl_jax.redaction import printable
 
 STYLES = {"error": "red", "warning": "yellow", "info": ""}
 
@@ -20,7 +21,7 @@ class Display:
         self._progress: Progress | None = None
 
     def say(self, text: str, style: str = "") -> None:
-        self._console.print(text, style=style, soft_wrap=True)
+        self._console.print(printable(text), style=style, soft_wrap=True)
 
     def table(self, table: Table) -> None:
         self._console.print(table)

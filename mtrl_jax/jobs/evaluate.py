@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,17 @@ from mtrl_jax.envs.environment import SPLITS
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.sop import TABLES
 from mtrl_jax.errors import RunError, UserError, suggest
-from mtrl_jax.files import write_text
-from mtrl_jax.jobs import metrics
+from mtrl_jax.files import local_path, write_text
+from mtrl_jax.jobs import held_out, metrics
 from mtrl_jax.jobs.candidate import Candidate
 from mtrl_jax.jobs.display import Display
 from mtrl_jax.jobs.scorecard import compare, scorecard
+from mtrl_jax.jobs.verdict import judge_success
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Group
+from mtrl_jax.records import Finding, Group, Sampling
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In version 1, intervals were bootstrapped, and rates left out every failed rollout."""
 
 
 def evaluate(
@@ -33,7 +36,8 @@ def evaluate(
     model: str | None = None,
     run: str | Path | None = None,
     endpoint: str | None = None,
-    checkpoint: int | str = "last",
+    api_key_variable: str | None = None,
+    checkpoint: int | str | None = None,
     split: str = "test",
     out: str | Path | None = None,
     progress: bool = True,
@@ -46,28 +50,51 @@ def evaluate(
     """
     if split not in (*SPLITS, "all"):
         raise UserError(f"Unknown split '{split}'. {suggest(split, (*SPLITS, 'all'))}")
-    domains = find_domains(env)
-    candidate = Candidate.open(env, model, run, endpoint, checkpoint, overrides)
-    folder = Path(out).expanduser().absolute() if out else _default_folder(run)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder. Choose another --out.")
-    job = Evaluation(candidate, split, folder, Display(progress))
-    try:
-        result = (
-            {"domains": job.of_domains(domains)} if domains else job.of_env(candidate.recipe, "")
-        )
-    finally:
-        if job.tracker and (lost := job.tracker.close()):
-            logging.getLogger(__name__).warning("%s. %s has everything.", lost, folder)
-    result = {"format_version": FORMAT_VERSION, "policy": candidate.name, "split": split} | result
-    result["out"] = str(folder)
-    job.make_folder()
-    write_text(folder / "results.json", json.dumps(result, indent=1) + "\n")
+    if "group_size" in overrides and "eval_group_size" not in overrides:
+        raise UserError("An evaluation's rollouts of each task are set by eval_group_size.")
+    domains, given = find_domains(env), out and local_path(out)
+    candidate = Candidate.open(env, model, run, endpoint, api_key_variable, checkpoint, overrides)
+    # Beside the run, to share its MLflow store.
+    parent = RunFolder(run).path.parent if run else Path("runs")
+    with nullcontext(given) if given else new_folder("eval", parent) as folder:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} is not an empty folder. Choose another --out.")
+        decodings = _decodings(candidate, overrides)
+        job = Evaluation(candidate, split, decodings, folder, Display(progress))
+        try:
+            result = (
+                {"domains": job.of_domains(domains)}
+                if domains
+                else job.of_env(candidate.recipe, "")
+            )
+        finally:
+            if job.tracker and (lost := job.tracker.close()):
+                logging.getLogger(__name__).warning("%s. %s has everything.", lost, folder)
+        heading = {"format_version": FORMAT_VERSION, "policy": candidate.name, "split": split}
+        result = heading | result | {"out": str(folder)}
+        job.make_folder()
+        write_text(folder / "results.json", json.dumps(result, indent=1) + "\n")
     return result
 
 
+def _decodings(candidate: Candidate, given: Collection[str]) -> dict[str, tuple[int, Sampling]]:
+    ways = candidate.recipe.decodings
+    if "sampled" in ways and ("temperature" in given or "sampling_top_p" in given):
+        ways = {"sampled": ways["sampled"]} | ways
+    # An endpoint's calls are paid for, so it plays only as it was asked to.
+    return dict(list(ways.items())[:1]) if candidate.endpoint else ways
+
+
 class Evaluation:
-    def __init__(self, candidate: Candidate, split: str, folder: Path, display: Display) -> None:
+    def __init__(
+        self,
+        candidate: Candidate,
+        split: str,
+        decodings: Mapping[str, tuple[int, Sampling]],
+        folder: Path,
+        display: Display,
+    ) -> None:
+        self.decodings = decodings
         self.candidate, self.split, self.folder, self.display = candidate, split, folder, display
         self.tracker: Tracker | None = None
 
@@ -91,23 +118,67 @@ class Evaluation:
             for f in part.findings
             if f.code != "training_restricted"
         ]
+        findings += self._keep_apart(recipe, mixture)
         for finding in findings:
             self.display.finding(finding)
         if not (tasks := mixture.tasks(self.split)[: recipe.max_eval_tasks]):
             raise UserError(f"The {self.split} split has no task. Try --split all.")
         self.make_folder()
-        size, sampling = recipe.eval_group_size, recipe.eval_sampling
-        play = partial(self.candidate.play, recipe, mixture, tasks, size, sampling, self.display)
-        groups, usage = play()
-        self._record(recipe, groups, domain)
-        result = scorecard(recipe, groups) | {"usage": usage, "findings": list(map(vars, findings))}
-        if self.candidate.subject and self.candidate.subject.run:
-            result["step"] = self.candidate.subject.step
-            baseline = play(at_start=True)[0] if result["step"] else groups
-            self._record(recipe, baseline, domain, "baseline")
-            result["baseline"] = scorecard(recipe, baseline)
-            result["comparison"] = compare(recipe, baseline, groups)
-        return result
+        ways = self.decodings
+        if not any(part.score for part in mixture.parts.values()):
+            ways = dict(list(ways.items())[:1])
+        play = partial(self.candidate.play, recipe, mixture, tasks, ways, self.display)
+        played, usage = play()
+        result = self._score(recipe, played, domain)
+        result |= {"usage": usage, "findings": list(map(vars, findings))}
+        if (subject := self.candidate.subject) and subject.run:
+            result["step"] = subject.step
+            baseline = play(at_start=True)[0] if subject.step else played
+            result["baseline"] = self._score(recipe, baseline, domain, "baseline")
+            way = result["decoding"]
+            result["comparison"] = compare(recipe, baseline[way], played[way])
+        return result | {"verdict": self._verdict(result)}
+
+    def _keep_apart(self, recipe: Recipe, mixture: Mixture) -> list[Finding]:
+        if not (run := self.candidate.subject and self.candidate.subject.run):
+            return []
+        if self.split in ("all", "train"):
+            message = f"With --split {self.split}, tasks that the run trained on may be scored too."
+            return [Finding("info", "not_held_out", message)]
+        record = held_out.stored_record(run, recipe, mixture)
+        before = len(mixture.tasks(self.split))
+        dropped = held_out.keep_apart(mixture, record, held_out.splits_alike(run.recipe(), recipe))
+        if before and not mixture.tasks(self.split):
+            raise UserError(
+                f"{run.path} has seen every task of the {self.split} split in training."
+            )
+        message = f"{dropped} val and test tasks are left out, since the run has seen them."
+        return [Finding("warning", "seen_in_training", message)] if dropped else []
+
+    def _score(
+        self, recipe: Recipe, played: Mapping[str, Sequence[Group]], *names: str
+    ) -> dict[str, Any]:
+        headline, *others = played
+        self._record(recipe, played[headline], *names)
+        for way in others:
+            self._record(recipe, played[way], *names, way)
+        company = dict.fromkeys(f"{way}_success_rate" for way in ("greedy", "sampled", "constant"))
+        company |= metrics.success_by_decoding(played)
+        return scorecard(recipe, played[headline]) | company | {"decoding": headline}
+
+    def _verdict(self, result: Mapping[str, Any]) -> str:
+        candidate, success = self.candidate, result["success_rate"]
+        text = f"Scored {candidate.subject.title if candidate.subject else candidate.name}"
+        if candidate.endpoint and "temperature" in candidate.endpoint.refused_fields:
+            text += ", at its own temperature, since it refuses to be given one"
+        else:
+            text += f", {result['decoding']}"
+        if success is None:
+            return f"{text}. There is no independent score."
+        standing = judge_success(
+            success, result["success_interval"], result["constant_success_rate"]
+        )
+        return f"{text}. Success is {success:.1%}" + (f": {standing}." if standing else ".")
 
     def make_folder(self) -> None:
         try:
@@ -121,7 +192,7 @@ class Evaluation:
         if not self.tracker:
             self.tracker = Tracker(self.folder, recipe.mlflow_experiment)
             self.tracker.log_params(
-                recipe.shareable() | {"policy": self.candidate.name, "split": self.split}
+                recipe.plain() | {"policy": self.candidate.name, "split": self.split}
             )
         prefix = "/".join(["eval", *parts, ""])
         self.tracker.log_metrics(
@@ -141,8 +212,3 @@ def find_domains(env: Any) -> list[Path]:
     return [
         path for path in sorted(folder.iterdir()) if any((path / mark).exists() for mark in marks)
     ]
-
-
-def _default_folder(run: str | Path | None) -> Path:
-    # Beside the run, to share its MLflow store.
-    return new_folder("eval", RunFolder(run).path.parent if run else Path("runs")).absolute()

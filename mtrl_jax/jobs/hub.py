@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mtrl_jax.errors import UserError, describe
+from mtrl_jax.files import read_text
 from mtrl_jax.model.huggingface import SHARD_INDEX, load_config, shard_names
 
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
@@ -71,4 +72,10 @@ def _is_absent(error: BaseException) -> bool:
 
 
 def _is_complete(folder: Path) -> bool:
-    return all((folder / name).exists() for name in (*_TOKENIZER, *shard_names(folder)))
+    """Another program may have filled the cache, with only the files that it needed."""
+    if not all((folder / name).exists() for name in (*_TOKENIZER, *shard_names(folder))):
+        return False
+    # The Hub's client notes there which files a repository does not have.
+    places = folder, folder.parents[1] / ".no_exist" / folder.name
+    has_file = any((place / "chat_template.jinja").exists() for place in places)
+    return has_file or '"chat_template"' in read_text(folder / "tokenizer_config.json")

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mtrl_jax.envs.values import canonical
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Episode, Group, Metrics
+from mtrl_jax.records import Episode, Group, Metrics, Score, Task
 from mtrl_jax.rollouts.rollout import UNKNOWN_TOOL
 
 if TYPE_CHECKING:
@@ -58,17 +59,45 @@ def succeeded(recipe: Recipe, episode: Episode) -> bool:
     return episode.reward.total >= recipe.success_threshold
 
 
+def outcomes(recipe: Recipe, episodes: Sequence[Episode]) -> list[bool]:
+    """One for each attempt that tested the policy. Those that were drawn again had failed."""
+    redrawn = sum(episode.retried.count("policy") for episode in episodes)
+    return [succeeded(recipe, e) for e in episodes if e.counts] + [False] * redrawn
+
+
+def constant_success(tasks: Sequence[Task]) -> float | None:
+    """What the best constant answer to each environment scores on these tasks."""
+    if not tasks or not all(task.labels for task in tasks):
+        return None
+    best: Counter[str] = Counter()
+    for (env, _), count in Counter((t.env, canonical(t.labels)) for t in tasks).items():
+        best[env] = max(best[env], count)
+    return best.total() / len(tasks)
+
+
+def success_by_decoding(by_decoding: Mapping[str, Sequence[Group]]) -> Metrics:
+    """A success rate's company. `by_decoding` has the same tasks' groups, greedy and sampled."""
+    tasks = [group[0].task for group in next(iter(by_decoding.values()))]
+    rates = {
+        f"{way}_success_rate": episode_metrics(flatten(groups)).get("success_rate")
+        for way, groups in by_decoding.items()
+    }
+    rates["constant_success_rate"] = constant_success(tasks)
+    return {name: rate for name, rate in rates.items() if rate is not None}
+
+
 def flatten(groups: Sequence[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group]
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """What training and validation both report. Failed rollouts count only in `failed_frac`."""
+    """What training and validation both report."""
     played = [episode for episode in episodes if episode.reward or episode.score]
     rewards = [episode.reward for episode in played if episode.reward]
     totals = [reward.total for reward in rewards]
     lengths = [turn.token_counts for e in played for turn in e.turns if turn.token_counts]
     results = [result for episode in played for result in episode.tool_results]
+    retried = [blame for episode in episodes for blame in episode.retried]
     metrics = {
         **_summary("reward/", totals),
         "reward/zero_frac": mean(total == 0 for total in totals),
@@ -80,7 +109,10 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
         "turn_cap_frac": mean(episode.ending == "turn_cap" for episode in played),
         "context_full_frac": mean(episode.ending == "context_full" for episode in played),
         "failed_frac": mean(episode.reward is None for episode in episodes),
-        "tool_error_frac": mean(result.is_error for result in results),
+        "retried_frac": len(retried) / max(len(retried) + len(episodes), 1),
+        "crashed_frac": mean(episode.ending == "crashed" for episode in episodes),
+        "scorer_failed_frac": mean(e.blame == "code" and bool(e.reward) for e in episodes),
+        "tool_error_frac": mean(result.is_error for result in results if not result.is_final),
     }
     for name, calls in tool_calls(played).most_common(MAX_TOOL_NAMES):
         metrics[f"tool_calls/{name}"] = calls / len(played)
@@ -90,6 +122,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
             components[f"reward_components/{name}"].append(value)
     metrics |= {name: mean(values) for name, values in components.items()}
     if scores := [episode.score for episode in played if episode.score]:
+        scores += [Score(False)] * retried.count("policy")
         metrics["success_rate"] = mean(score.success for score in scores)
         metrics["field_accuracy"] = mean(mean(s.fields.values() or [s.success]) for s in scores)
     return metrics | _per_env(played)
@@ -105,7 +138,10 @@ def tool_calls(episodes: Sequence[Episode]) -> Counter[str]:
 def validation_metrics(recipe: Recipe, groups: Sequence[Group]) -> Metrics:
     episodes = flatten(groups)
     rewarded = sum(episode.reward is not None for episode in episodes)
-    passed = [[e.reward.total >= recipe.success_threshold for e in g if e.reward] for g in groups]
+    passed = [
+        [bool(e.reward and e.reward.total >= recipe.success_threshold) for e in group if e.counts]
+        for group in groups
+    ]
     metrics = episode_metrics(episodes) | {
         "reward/num_prompts": len(groups),
         "reward/succeeded_rollouts": rewarded,
@@ -148,6 +184,7 @@ def training_metrics(
         "analysis/batch_valid_ratio": len(valid) / len(groups),
         "analysis/batch_completion_ratio": len(advantages) / len(episodes),
         "analysis/mean_group_reward_spread": mean(max(g) - min(g) for g in rewards if g),
+        "analysis/misranked_frac": _misranked(groups),
         "analysis/reward_variance_across_groups": float(np.var(means or [0])),
         "training/num_groups": len(groups),
         "training/num_trajectories": len(advantages),
@@ -160,9 +197,10 @@ def training_metrics(
 
 
 def best_step(rows: Sequence[Metrics], among: Collection[int]) -> int | None:
-    """The latest of the steps with the highest independent score."""
-    scored = [row for row in rows if "val/success_rate" in row and row["step"] in among]
-    return max(((row["val/success_rate"], row["step"]) for row in scored), default=(0, None))[1]
+    """The latest of the steps with the highest held-out success, or without a scorer, reward."""
+    name = "val/success_rate" if any("val/success_rate" in r for r in rows) else "val/reward/mean"
+    scored = [row for row in rows if row.get(name) is not None and row["step"] in among]
+    return max(((row[name], row["step"]) for row in scored), default=(0, None))[1]
 
 
 def count_tokens(sequences: Sequence[Any]) -> int:
@@ -177,6 +215,26 @@ def usage_metrics(recipe: Recipe, tokens: Mapping[str, int]) -> Metrics:
     if any(price is not None for price in prices.values()):
         metrics["usage/cost"] = sum(tokens.get(k, 0) * (prices[k] or 0) for k in kinds) / 1e6
     return metrics
+
+
+def _misranked(groups: Sequence[Group]) -> float:
+    """Of the pairs of a success and a failure at one task, those where the failure earns more.
+
+    Where no task has both, the pairs are those within an environment.
+    """
+    by_env = defaultdict(list)
+    for episode in flatten(groups):
+        by_env[episode.task.env].append(episode)
+    for pools in (groups, list(by_env.values())):
+        wrong_way = pairs = 0
+        for pool in pools:
+            paid = [(e.reward.total, e.score.success) for e in pool if e.reward and e.score]
+            right, wrong = ([pay for pay, is_right in paid if is_right == s] for s in (True, False))
+            wrong_way += int(np.less.outer(right, wrong).sum())
+            pairs += len(right) * len(wrong)
+        if pairs:
+            return wrong_way / pairs
+    return 0.0
 
 
 def _summary(prefix: str, values: Sequence[float]) -> Metrics:

@@ -1,6 +1,7 @@
 """A model ready to use: its shape and chat format, its weights, and a sampler for it."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from mtrl_jax.model.huggingface import load_config, load_params
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, initial_weights, split_trainable
 from mtrl_jax.recipe import SCRATCH, Recipe
+from mtrl_jax.records import Metrics
 from mtrl_jax.rollouts.policies import ModelPolicy
 
 DEFAULT_WINDOW = 32_768
@@ -51,7 +53,10 @@ class Model:
         folder, revision = (
             (run.base, None) if run and in_run else find_model(name, recipe.model_revision)
         )
-        config, chat = load_config(folder), ChatFormat.load(folder)
+        config, chat = (
+            load_config(folder),
+            ChatFormat.load(folder, bool(run and run.began_in_format_1)),
+        )
         if chat.token_count > config.vocab_size:
             raise UserError(
                 f"{folder}: the tokenizer has {chat.token_count} tokens, and the model only "
@@ -101,7 +106,7 @@ class Model:
             yield ModelPolicy(self.chat, sampler, self.window), sampler
 
 
-@dataclass(frozen=True)
+@dataclass
 class Subject:
     """The policy that a job is asked to use: a base model, or a step of a run."""
 
@@ -109,27 +114,56 @@ class Subject:
     recipe: Recipe
     model: Model
     run: RunFolder | None = None
-    step: int = 0
+    steps: Sequence[int] = (0,)
+    """The step to use, then those to fall back on if it is damaged."""
 
     @classmethod
     def open(
-        cls, model: str | None, run: str | Path | None, checkpoint: int | str, keys: dict[str, Any]
+        cls,
+        model: str | None,
+        run: str | Path | None,
+        checkpoint: int | str | None,
+        keys: dict[str, Any],
     ) -> "Subject":
         if bool(model) == bool(run):
             raise UserError("Give either a model or a run.")
         if not run:
+            if checkpoint not in (None, "last"):
+                raise UserError("--checkpoint needs --run.")
             recipe = Recipe().updated(**keys | {"model_name_or_path": model, "lora_rank": 0})
             opened = Model.open(recipe)
             return cls(str(model), settle_answer_format(recipe, opened), opened)
         folder = RunFolder(run)
-        recipe, step = folder.recipe().updated(**keys), choose_step(folder, checkpoint)
+        saved, steps = folder.recipe(), choose_steps(folder, checkpoint)
+        recipe = saved.updated(**keys)
+        for key in ("lora_rank", "lora_alpha"):
+            if getattr(recipe, key) != getattr(saved, key):
+                raise UserError(f"{folder.path} was trained with {key}={getattr(saved, key)}.")
         if recipe.answer_format == "auto":
-            recipe = recipe.updated(answer_format=folder.recipe().answer_format)
-        return cls(folder.path.name, recipe, Model.open(recipe, folder), folder, step)
+            recipe = recipe.updated(answer_format=saved.answer_format)
+        return cls(folder.path.name, recipe, Model.open(recipe, folder), folder, steps)
+
+    @property
+    def step(self) -> int:
+        return self.steps[0]
+
+    @property
+    def title(self) -> str:
+        if not self.run:
+            return self.name
+        is_best = self.step == best_step(
+            known_metrics(self.run), Checkpoints(self.run.path).steps()
+        )
+        return f"{self.name}, step {self.step}" + " (its best on validation)" * is_best
 
     def weights(self) -> Weights:
         if self.run:
-            return restore_weights(self.run, self.step, self.model.load_weights())
+            trainable, frozen = split_trainable(self.model.load_weights())
+            step, state = Checkpoints(self.run.path).restore_first(
+                self.steps, logging.getLogger(__name__).warning, weights=trainable
+            )
+            self.steps = [step]
+            return state["weights"] | frozen
         return {
             "params": load_params(
                 self.model.folder, self.model.config, self.model.placement, frozen=True
@@ -153,26 +187,39 @@ def restore_weights(run: RunFolder, step: int, weights: Weights) -> Weights:
     return Checkpoints(run.path).restore(step, weights=trainable)["weights"] | frozen
 
 
-def restore_learner(learner: Learner, checkpoints: Checkpoints, step: int) -> None:
-    state = checkpoints.restore(step, weights=learner.trainable, optimizer=learner.optimizer_state)
+def restore_learner(learner: Learner, checkpoints: Checkpoints, say: Callable[[str], None]) -> int:
+    """From the newest checkpoint that is sound. Returns its step."""
+    step, state = checkpoints.restore_first(
+        checkpoints.steps()[::-1], say, weights=learner.trainable, optimizer=learner.optimizer_state
+    )
     learner.trainable, learner.optimizer_state = state["weights"], state["optimizer"]
+    return step
 
 
-def saved_steps(run: RunFolder) -> list[int]:
-    """A checkpoint counts once its step's metrics are written too."""
-    logged = {row["step"] for row in run.metrics()}
-    return [step for step in Checkpoints(run.path).steps() if step in logged]
+def known_metrics(run: RunFolder) -> list[Metrics]:
+    """The metrics file's rows, and where it has lost one, the copy in that step's checkpoint."""
+    checkpoints = Checkpoints(run.path)
+    copies = filter(None, (checkpoints.progress(s).get("metrics") for s in checkpoints.steps()))
+    by_step = {row["step"]: row for row in (*copies, *run.metrics())}
+    return [by_step[step] for step in sorted(by_step)]
 
 
-def choose_step(run: RunFolder, wanted: int | str) -> int:
-    """`wanted` is "last", "best" or a step's number."""
-    if not (steps := saved_steps(run)):
+def choose_steps(run: RunFolder, wanted: int | str | None) -> list[int]:
+    """The step that is `wanted`, then those that may stand in for it.
+
+    None is the best, or the last where nothing after step 0 was validated.
+    """
+    if not (steps := Checkpoints(run.path).steps()[::-1]):
         raise UserError(f"{run.path} has no checkpoint yet.")
-    if wanted == "best" and (best := best_step(run.metrics(), steps)) is not None:
-        return best
-    if wanted == "last" or str(wanted) in map(str, steps):
-        return steps[-1] if wanted == "last" else int(wanted)
-    raise UserError(f"{run.path} has no checkpoint '{wanted}'. It has steps {steps}.")
+    rows = known_metrics(run)
+    best = best_step(rows, steps)
+    if wanted == "last" or (wanted is None and best_step(rows, set(steps) - {0}) is None):
+        return steps
+    if wanted in ("best", None) and best is not None:
+        return [best, *(step for step in steps if step != best)]
+    if str(wanted) in map(str, steps):
+        return [int(str(wanted))]
+    raise UserError(f"{run.path} has no checkpoint '{wanted}'. It has steps {steps[::-1]}.")
 
 
 def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:

@@ -2,7 +2,9 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,18 +16,23 @@ from mtrl_jax.engines.checkpoints import Checkpoints
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.jobs import scratch, warm_start
-from mtrl_jax.jobs.demonstrations import Conversation, gather_demonstrations, opening
+from mtrl_jax.jobs import held_out, scratch, warm_start
+from mtrl_jax.jobs.audit.data import leaks
+from mtrl_jax.jobs.audit.reward import scorer_findings
+from mtrl_jax.jobs.conversation_files import Conversation
+from mtrl_jax.jobs.demonstrations import gather_demonstrations, opening
 from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import Model, choose_step, settle_answer_format
+from mtrl_jax.jobs.idle_keys import refuse_idle_keys
+from mtrl_jax.jobs.models import Model, choose_steps, settle_answer_format
 from mtrl_jax.recipe import PYTHON_OBJECT, SCRATCH, Recipe, with_current_defaults
+from mtrl_jax.records import Finding
 from mtrl_jax.rollouts.runner import Agent
 from mtrl_jax.rollouts.service import find_agent
 
 RESUME_MAY_CHANGE = (
     *("max_steps", "max_epochs", "val_every", "save_every", "agent", "max_failed_fraction"),
     *("rollout_", "kv_cache_tokens", "parallelism", "micro_batch_tokens"),
-    *("max_steps_without_signal", "mlflow_experiment", "traces_per_step"),
+    *("max_steps_without_signal", "accepted_findings", "mlflow_experiment", "traces_per_step"),
     *("prefill_price", "cached_price", "sample_price", "train_price"),
 )
 """Keys, or their beginnings."""
@@ -39,6 +46,9 @@ class Plan:
     objective: Objective
     model: Model
     demonstrations: list[warm_start.Demonstration]
+    task_record: held_out.Record
+    findings: list[Finding]
+    """What stays true of the run, whatever its metrics."""
 
 
 def resumed_recipe(
@@ -53,7 +63,7 @@ def resumed_recipe(
     edits = {
         key: getattr(source, key)
         for key, value in source.plain().items()
-        if value == PYTHON_OBJECT or value != first_source[key]
+        if value != first_source[key] or getattr(source, key) != value  # code, or a secret
     }
     recipe = saved.updated(**edits | overrides)
     if not re.fullmatch("[0-9a-f]{40}", recipe.model_revision or ""):
@@ -64,7 +74,7 @@ def resumed_recipe(
     for key, value in recipe.plain().items():
         if getattr(recipe, key) == PYTHON_OBJECT:
             raise UserError(f"This run's {key} was passed from Python. Pass it again to resume.")
-        if value != before[key] and not key.startswith(RESUME_MAY_CHANGE):
+        if before[key] not in (value, PYTHON_OBJECT) and not key.startswith(RESUME_MAY_CHANGE):
             raise UserError(
                 f"{run.path} was trained with {key}={before[key]}, so it cannot resume with "
                 f"{key}={value}. Start a new run with another --out."
@@ -73,11 +83,18 @@ def resumed_recipe(
 
 
 def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
+    is_warm = bool(Checkpoints(run.path).steps())
     objective = _check_algorithm(recipe)
     mixture = Mixture.of_prompts(recipe)
     teaching = mixture if not recipe.dataset else Mixture.of_env(recipe) if recipe.env else None
     for checked in dict.fromkeys(filter(None, (mixture, teaching))):
-        _check_data(recipe, checked, display)
+        _check_data(recipe, checked, display, is_new=not is_warm)
+    if not is_warm:
+        refuse_idle_keys(recipe, mixture)
+    findings = [f for part in mixture.parts.values() for f in scorer_findings(part)]
+    for finding in findings:
+        display.finding(finding)
+    record = _earlier_record(recipe, run, mixture, is_warm, display)
     agent = find_agent(recipe, mixture)
     if not any(part.score for part in mixture.parts.values()):
         display.say("No val/success_rate: the tasks have no labels, and the recipe no scorer.")
@@ -85,12 +102,16 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
         display.say("No validation: no task is held out. Raise val_fraction or add tasks.")
 
     is_scratch = recipe.model_name_or_path == SCRATCH
-    model = None if is_scratch else Model.open(recipe)
+    model = None if is_scratch else Model.open(recipe, run)
     recipe = settle_answer_format(recipe, model)
     (teaching or mixture).ask_by(recipe.answer_format)  # a dataset's prompts have no labels
-    is_warm = 0 in Checkpoints(run.path).steps()
     needs_warm_start = not recipe.warm_start_from and not is_warm
     conversations = gather_demonstrations(recipe, teaching) if needs_warm_start else []
+    if conversations and (recipe.warm_start_file or teaching is not mixture):
+        taught = held_out.prompts_of(conversations)
+        record["taught"] = record.get("taught", []) + taught
+        _say_dropped(held_out.keep_apart(mixture, {"taught": taught}, False), display)
+    record = held_out.merged(record, held_out.record_of(mixture))
     # An agent of the user's writes its own prompts.
     by_length = sorted(mixture.tasks("all"), key=lambda task: len(task.prompt))
     longest = list({task.env: task for task in by_length}.values())
@@ -103,7 +124,31 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
     for conversation, task in zip(openings, longest, strict=False):
         _check_fit(model, conversation, task.id)
     recipe = recipe.updated(model_revision=model.revision)
-    return Plan(recipe, mixture, agent, objective, model, warm_start.tokenize(model, conversations))
+    demonstrations = warm_start.tokenize(model, conversations)
+    return Plan(recipe, mixture, agent, objective, model, demonstrations, record, findings)
+
+
+def _earlier_record(
+    recipe: Recipe, run: RunFolder, mixture: Mixture, resumes: bool, display: Display
+) -> held_out.Record:
+    """What the weights have seen so far, which is also taken out of the held-out tasks."""
+    if not resumes and not recipe.warm_start_from:
+        return {}
+    earlier = run if resumes else RunFolder(str(recipe.warm_start_from))
+    theirs = earlier.recipe()
+    if not resumes and not (theirs.warm_start_demonstrations or theirs.warm_start_from):
+        record = {"taught": earlier.task_record().get("taught", [])}  # its step 0 saw no task
+    else:
+        record = held_out.stored_record(earlier, recipe, mixture)
+    # Validating on a task teaches step 0 nothing.
+    seen = record if resumes or held_out.splits_alike(theirs, recipe) else record | {"val": []}
+    _say_dropped(held_out.keep_apart(mixture, seen, held_out.splits_alike(theirs, recipe)), display)
+    return record
+
+
+def _say_dropped(count: int, display: Display) -> None:
+    if count:
+        display.say(f"{count} val and test tasks are left out, since the weights have seen them.")
 
 
 def _check_algorithm(recipe: Recipe) -> Objective:
@@ -124,7 +169,7 @@ def _check_algorithm(recipe: Recipe) -> Objective:
     bounds = clip_bounds(loss, recipe.clip_low_threshold, recipe.clip_high_threshold)
     ones = np.ones((2, recipe.group_size, 3), np.int32)
     trials = {
-        "loss_fn": lambda: jax.eval_shape(lambda x: token_losses(loss, x, x, x, **bounds), ones),
+        "loss_fn": lambda: _try_loss(partial(token_losses, loss, **bounds)),
         "advantage_method": lambda: compute_advantages(estimator, ones, ones),
     }
     for key, trial in trials.items():
@@ -137,12 +182,27 @@ def _check_algorithm(recipe: Recipe) -> Objective:
     return Objective(False, loss, **bounds, **coefficients)
 
 
-def _check_data(recipe: Recipe, mixture: Mixture, display: Display) -> None:
-    for finding in (finding for part in mixture.parts.values() for finding in part.findings):
+def _try_loss(losses: Callable[..., jax.Array]) -> None:
+    """The learner passes the tokens of many episodes as one flat list, in any order."""
+    values = np.random.default_rng(0).uniform(-1, 0, (3, 12)).astype(np.float32)
+    values[1] = values[0] + values[1] / 10
+    values[2] *= np.resize([1, -1], 12)
+    together = jax.jit(losses)(*values)
+    if not np.allclose(together, jax.jit(jax.vmap(losses))(*values[..., None])[:, 0], atol=1e-5):
+        raise ValueError(
+            "A token's loss depends on other tokens, but it is given those of many episodes at "
+            "once. Make it elementwise, and set loss_aggregation for the mean."
+        )
+
+
+def _check_data(recipe: Recipe, mixture: Mixture, display: Display, is_new: bool) -> None:
+    findings = [finding for part in mixture.parts.values() for finding in part.findings]
+    for finding in [*findings, *(leaks(mixture) if is_new else ())]:
         if finding.code == "training_restricted" and not recipe.has_training_permission:
             raise UserError(finding.message)
-        if finding.level == "error":
-            raise UserError(finding.message)
+        if finding.level == "error" and is_new and finding.code not in recipe.accepted_findings:
+            way_out = f"If that is meant, set accepted_findings={finding.code}."
+            raise UserError(f"{finding.message} {way_out}")
         display.finding(finding)
     mixture.require_training_tasks()
 
@@ -150,7 +210,7 @@ def _check_data(recipe: Recipe, mixture: Mixture, display: Display) -> None:
 def _check_lender(recipe: Recipe, run: RunFolder) -> None:
     lender = RunFolder(str(recipe.warm_start_from))
     theirs = lender.recipe()
-    choose_step(lender, 0)
+    choose_steps(lender, 0)
     for key in ("model_name_or_path", "lora_rank", "lora_alpha"):
         if getattr(theirs, key) != getattr(recipe, key):
             raise UserError(f"warm_start_from: {lender.path} has {key}={getattr(theirs, key)}.")

@@ -14,10 +14,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from mtrl_jax.engines.episode_files import read_episodes
 from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.errors import UserError
-from mtrl_jax.files import write_text
+from mtrl_jax.files import local_path, write_text
+from mtrl_jax.jobs import stuck
 from mtrl_jax.jobs.alarms import History, blind_spots, diagnose
-from mtrl_jax.jobs.metrics import best_step, flatten, succeeded
-from mtrl_jax.records import Episode, Metrics
+from mtrl_jax.jobs.metrics import best_step, constant_success, flatten, succeeded
+from mtrl_jax.jobs.verdict import closing_findings, verdict
+from mtrl_jax.records import Episode, Finding, Metrics
 
 SHOWN_EPISODES = 5
 SEARCHED_FILES = 8
@@ -41,12 +43,12 @@ def report(*runs: str | Path, out: str | Path | None = None) -> dict[str, Any]:
     if not runs:
         raise UserError("Name at least one run's folder.")
     folders = [RunFolder(run) for run in runs]
-    histories = [History(folder.recipe(), folder.metrics()) for folder in folders]
+    histories = [History(folder.recipe(), _rows(folder)) for folder in folders]
     names = [folder.path.name for folder in folders]
     if len(set(names)) < len(names):
         names = [f"{folder.path.parent.name}/{folder.path.name}" for folder in folders]
     summaries = list(map(_summarise, names, folders, histories))
-    recipes = [history.recipe.shareable() for history in histories]
+    recipes = [history.recipe.plain() for history in histories]
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
         Path(__file__).with_suffix(".html.jinja").read_text()
     )
@@ -61,7 +63,7 @@ def report(*runs: str | Path, out: str | Path | None = None) -> dict[str, Any]:
         ],
     )
     default = folders[0].path / ("report.html" if len(runs) == 1 else "comparison.html")
-    path = Path(out).expanduser().absolute() if out else default
+    path = local_path(out) if out else default
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, page)
@@ -71,10 +73,26 @@ def report(*runs: str | Path, out: str | Path | None = None) -> dict[str, Any]:
     return {"report": str(path), "runs": summaries, "findings": findings}
 
 
+def _rows(folder: RunFolder) -> list[Metrics]:
+    """Format 1 did not log the constant answer, but its episodes hold the labels."""
+    rows = folder.metrics()
+    for row in [row for row in rows if "val/success_rate" in row][-1:]:
+        if "val/constant_success_rate" not in row:
+            tasks = [group[0].task for group in folder.episodes("val", row["step"])]
+            row["val/constant_success_rate"] = constant_success(tasks)
+    return rows
+
+
 def _summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]:
     if not (rows := history.rows):
         raise UserError(f"{folder.path} has no finished step yet.")
-    standing = diagnose(history.recipe, rows, folder.episodes("train", rows[-1]["step"]))
+    groups = folder.episodes("train", rows[-1]["step"])
+    standing = diagnose(history.recipe, rows, groups)
+    is_explained = any(finding.code == "no_signal" for finding in standing)
+    standing += closing_findings(
+        rows, "" if is_explained else stuck.explain(history.recipe, groups)
+    )
+    standing += [Finding(**finding) for finding in folder.notes().get("findings", ())]
     passed = {}
     for end in range(1, len(rows), max(len(rows) // 100, 1)):
         for finding in diagnose(history.recipe, rows[:end]):
@@ -91,10 +109,13 @@ def _summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]
         "steps": rows[-1]["step"],
         "seconds": float(history.series("timing_s/step").sum()),
         "success": ends("val/success_rate"),
+        **{f"{way}_success": ends(f"val/{way}_success_rate") for way in ("greedy", "sampled")},
+        "constant_success": [None, *history.series("val/constant_success_rate").tolist()][-1],
+        "verdict": verdict(rows),
         "reward": ends("val/reward/mean"),
         "held_out_tasks": int(history.lately("val/reward/num_prompts")),
         "best_step": best,
-        "best_success": None if best is None else float(history.series("val/success_rate").max()),
+        "best_success": max(history.series("val/success_rate").tolist(), default=None),
         "findings": list(map(vars, standing)),
         "blind_spots": list(blind_spots(rows)),
         "passed_findings": [

@@ -1,22 +1,22 @@
-"""An evaluation's figures. Intervals resample tasks: rollouts of one task are not independent."""
+"""An evaluation's figures. Intervals count tasks: rollouts of one task are not independent."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from scipy.stats import beta
 
 from mtrl_jax.jobs import metrics
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Episode, Group
 
-RESAMPLES = 10_000
-CONFIDENCE = 0.95
+TAIL = 0.025
 
 
 def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
     episodes = metrics.flatten(groups)
-    judged = list(filter(_is_judged, episodes))
+    judged = [episode for episode in episodes if episode.counts]
     measured, outcomes = metrics.episode_metrics(episodes), _outcomes(recipe, groups)
     rates = [metrics.mean(tried) for tried in outcomes if tried]
     scores = [episode.score for episode in judged if episode.score]
@@ -26,7 +26,11 @@ def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
     passes = metrics.pass_rates(outcomes, recipe.pass_k_values)
     independent = {
         "success_rate": metrics.mean(rates),
-        "success_interval": interval(rates, span=(0, 1)),
+        "success_interval": [
+            # A task that an outage kept from being played could have gone either way.
+            interval(sum(rates), len(groups))[0],
+            interval(sum(rates) + len(groups) - len(rates), len(groups))[1],
+        ],
         "field_accuracy": measured.get("field_accuracy"),
         "tsr": metrics.mean(rates),
         "c_tsr": metrics.mean(score.success for score in scores if score.completed),
@@ -34,7 +38,10 @@ def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
     return {
         "tasks": len(groups),
         "rollouts": len(episodes),
-        "failed_rollouts": len(episodes) - len(judged),
+        "failed_rollouts": sum(_has_failed(episode) for episode in episodes),
+        "left_out_rollouts": len(episodes) - len(judged),
+        "crashed_rollouts": sum(episode.ending == "crashed" for episode in episodes),
+        "retried_attempts": sum(len(episode.retried) for episode in episodes),
         "first_failure": next((episode.error for episode in episodes if episode.error), None),
         **(independent if scores else dict.fromkeys(independent)),
         "fields": {name: metrics.mean(right) for name, right in fields.items()},
@@ -62,32 +69,45 @@ def compare(recipe: Recipe, before: Sequence[Group], after: Sequence[Group]) -> 
     return {
         "tasks": len(changes),
         "difference": metrics.mean(changes),
-        "interval": interval(changes, span=(-1, 1)),
+        "interval": change_interval(changes),
         "better": sum(change > 0 for change in changes),
         "worse": sum(change < 0 for change in changes),
     }
 
 
-def interval(values: Sequence[float], span: tuple[float, float]) -> list[float]:
-    """A 95% percentile bootstrap of the mean of values that lie within `span`."""
-    if not values:
-        return list(span)
-    distinct, counts = np.unique(values, return_counts=True)
-    tail = (1 - CONFIDENCE) / 2
-    if len(distinct) == 1:
-        # Resampling equal values would claim certainty. This share of tasks could differ unseen.
-        unseen = 1 - tail ** (1 / len(values))
-        return [float(distinct[0] + unseen * (end - distinct[0])) for end in span]
-    draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), RESAMPLES)
-    return np.quantile(draws @ distinct / len(values), [tail, 1 - tail]).tolist()
+def interval(successes: float, tasks: int) -> list[float]:
+    """The exact 95% binomial bounds (Clopper and Pearson 1934).
+
+    A task may count as part of a success. That varies less than 0 or 1, so the bounds still hold.
+    """
+    failures = tasks - successes
+    low = beta.ppf(TAIL, successes, failures + 1) if successes > 1e-9 else 0
+    high = beta.isf(TAIL, successes + 1, failures) if failures > 1e-9 else 1
+    return [float(low), float(high)]
 
 
-def _is_judged(episode: Episode) -> bool:
-    return bool(episode.score or episode.reward)
+def change_interval(changes: Sequence[float]) -> list[float]:
+    """95% bounds on the mean change, from those on gains and on losses (Zou and Donner 2008)."""
+    if not (tasks := len(changes)):
+        return [-1, 1]
+    gain, loss = (sum(max(sign * change, 0) for change in changes) / tasks for sign in (1, -1))
+    # A task that gains cannot lose, so the two shares move against each other.
+    correlation = math.sqrt(gain * loss / ((1 - gain) * (1 - loss))) if gain * loss else 0
+
+    def margin(of_gain: float, of_loss: float) -> float:
+        one, other = abs(of_gain - gain), abs(of_loss - loss)
+        return math.sqrt(one**2 + other**2 + 2 * correlation * one * other)
+
+    gains, losses = interval(gain * tasks, tasks), interval(loss * tasks, tasks)
+    return [gain - loss - margin(gains[0], losses[1]), gain - loss + margin(gains[1], losses[0])]
+
+
+def _has_failed(episode: Episode) -> bool:
+    return episode.ending in ("failed", "timed_out") or not (episode.reward or episode.score)
 
 
 def _outcomes(recipe: Recipe, groups: Sequence[Group]) -> list[list[bool]]:
-    return [[metrics.succeeded(recipe, e) for e in group if _is_judged(e)] for group in groups]
+    return [metrics.outcomes(recipe, group) for group in groups]
 
 
 def _under(prefix: str, measured: dict[str, Any]) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from mtrl_jax.jobs.models import Subject
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sampling, Turn
 from mtrl_jax.rollouts import http
-from mtrl_jax.rollouts.openai_api import ChatRequest, complete
-from mtrl_jax.rollouts.policies import ChatCall, Policy
+from mtrl_jax.rollouts.chat_request import ChatRequest
+from mtrl_jax.rollouts.openai_api import complete
+from mtrl_jax.rollouts.policies import ChatCall, ModelPolicy
 
 API_KEY_VARIABLE = "MTRL_API_KEY"
 MAX_OPEN_REQUESTS = 1024
@@ -30,7 +31,7 @@ def serve(
     *,
     model: str | None = None,
     run: str | Path | None = None,
-    checkpoint: int | str = "last",
+    checkpoint: int | str | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: str | None = None,
@@ -46,14 +47,15 @@ def serve(
     subject = Subject.open(model, run, checkpoint, overrides)
     with (
         http.listen(host, port) as listener,
-        subject.model.sampling(subject.weights()) as (policy, _),
+        subject.model.sampling(subject.weights()) as (policy, sampler),
     ):
+        sampler.shares_time = True
         app = policy_app(policy, subject.recipe, subject.name, api_key)
-        Display().say(f"Serving {subject.name} at {http.url_of(listener)}/v1")
+        Display().say(f"Serving {subject.title} at {http.url_of(listener)}/v1")
         asyncio.run(_forever(app, listener))
 
 
-def policy_app(policy: Policy, recipe: Recipe, name: str, api_key: str | None) -> FastAPI:
+def policy_app(policy: ModelPolicy, recipe: Recipe, name: str, api_key: str | None) -> FastAPI:
     app, slots = http.new_app(), asyncio.Semaphore(MAX_OPEN_REQUESTS)
 
     def authorize(request: Request) -> None:
@@ -76,13 +78,16 @@ def policy_app(policy: Policy, recipe: Recipe, name: str, api_key: str | None) -
         seed = secrets.randbits(63) if asked.seed is None else asked.seed
         messages, tools = clean_messages(asked.messages), clean_tools(asked.offered_tools)
 
-        async def generate(on_text: Callable[[str], None] | None) -> Turn:
+        async def generate(number: int, on_text: Callable[[str], None] | None) -> Turn:
             if slots.locked():
                 raise HTTPException(429, f"{MAX_OPEN_REQUESTS} requests are open already.")
             async with slots:
-                return await policy(ChatCall(messages, tools, sampling, seed, on_text=on_text))
+                call = ChatCall(
+                    messages, tools, sampling, seed + number, on_text=on_text, choice=asked.choice
+                )
+                return await policy(call)
 
-        return await complete(request, asked, generate)
+        return await complete(request, asked, generate, policy.token_text)
 
     return app
 

@@ -1,11 +1,11 @@
 """Why groups give nothing to learn from, read from their episodes."""
 
-import json
 from collections.abc import Sequence
 
 from mtrl_jax.jobs import metrics
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Episode, Group, Message
+from mtrl_jax.redaction import printable
 from mtrl_jax.rollouts.scheduler import is_flat
 
 SHOWN_MESSAGES = 8
@@ -80,8 +80,6 @@ def _cause(
 def _line(message: Message) -> str:
     functions = [call["function"] for call in message.get("tool_calls", ())]
     parts = [message.get("content") or "", *(f"{f['name']}({f['arguments']})" for f in functions)]
-    text = " ".join(" ".join(parts).split())
-    # Models and tools can write escape codes, which a console would obey.
-    text = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+    text = printable(" ".join(" ".join(parts).split()))
     ellipsis = "..." * (len(text) > SHOWN_CHARACTERS)
     return f"{message['role']}: {text[:SHOWN_CHARACTERS]}{ellipsis}"

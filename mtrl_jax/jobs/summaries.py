@@ -12,9 +12,12 @@ from rich.table import Table
 
 from mtrl_jax.jobs.alarms import blind_spots
 from mtrl_jax.jobs.display import Display
+from mtrl_jax.jobs.verdict import verdict
 from mtrl_jax.records import Finding
+from mtrl_jax.redaction import printable
 
 Result = Mapping[str, Any]
+WAYS = ("greedy", "sampled")
 
 
 def show_train(result: Result) -> None:
@@ -22,13 +25,18 @@ def show_train(result: Result) -> None:
     if validated := [row for row in rows if "val/reward/mean" in row]:
         ends = validated[0], validated[-1]
         measures = {
-            "success": ("val/success_rate", _percent),
+            **(
+                {f"success, {way}": (f"val/{way}_success_rate", _percent) for way in WAYS}
+                if "val/sampled_success_rate" in ends[1]
+                else {"success": ("val/success_rate", _percent)}
+            ),
+            "constant answer": ("val/constant_success_rate", _percent),
             "reward": ("val/reward/mean", _number),
             "turns": ("val/turns/mean", _number),
         }
         header = [
             f"{ends[1]['val/reward/num_prompts']} held-out tasks",
-            "before RL",
+            f"after step {ends[0]['step']}" if ends[0]["step"] else "before RL",
             f"after step {ends[1]['step']}",
         ]
         lines = [
@@ -36,7 +44,10 @@ def show_train(result: Result) -> None:
             for title, (key, form) in measures.items()
         ]
         out.table(_table(header, lines))
-    _show_alarms(out, result["findings"], blind_spots(rows))
+    out.say(verdict(rows))
+    _show_alarms(out, result["findings"], result["passed_findings"], blind_spots(rows))
+    if (best := result["best_step"]) is not None and best != rows[-1]["step"]:
+        out.say(f"Step {best} did best on validation, so eval, export and serve take that one.")
     if usage := result["usage"]:
         counts = (
             f"{usage[f'usage/{kind}_tokens']:,} {kind}"
@@ -74,6 +85,7 @@ def show_evaluation(result: Result) -> None:
                 f"Change in success: {100 * change['difference']:+.1f} points (95% interval "
                 f"{low} to {high}); better on {change['better']} tasks, worse on {change['worse']}."
             )
+        out.say(result["verdict"])
         if result["first_failure"]:
             out.say(f"First failure: {result['first_failure']}", "yellow")
     out.say(f"Results and episodes: {result['out']}")
@@ -111,14 +123,16 @@ def show_check(result: Result) -> None:
             "Suggested: " + " ".join(f"{key}={value}" for key, value in result["suggested"].items())
         )
     _show_findings(out, result["findings"], "No findings.")
+    if result["score_is_reward"]:
+        out.say("The score is the reward itself, so it cannot show that reward being hacked.")
 
 
 def show_report(result: Result) -> None:
     out = Display(results=True)
     for run in result["runs"]:
-        success = " to ".join(map(_percent, run["success"] or [None]))
-        out.say(f"{run['name']}: {run['steps']} steps, held-out success {success}", "bold")
-        _show_alarms(out, run["findings"], run["blind_spots"])
+        out.say(f"{run['name']}: {run['steps']} steps", "bold")
+        out.say(run["verdict"])
+        _show_alarms(out, run["findings"], run["passed_findings"], run["blind_spots"])
     out.say(f"Report: {result['report']}")
 
 
@@ -127,7 +141,7 @@ def show_export(result: Result) -> None:
 
 
 def _show_domains(out: Display, domains: Mapping[str, Result]) -> None:
-    header = ["domain", "tasks", "TSR", "95% interval", "ECR", "C-TSR", "failed"]
+    header = ["domain", "tasks", "TSR", "95% interval", "constant", "ECR", "C-TSR", "failed"]
     lines = [
         [name, f"error: {row['error']}"]
         if "error" in row
@@ -136,6 +150,7 @@ def _show_domains(out: Display, domains: Mapping[str, Result]) -> None:
             row["tasks"],
             _percent(row["tsr"]),
             _interval(row),
+            _percent(row["constant_success_rate"]),
             _percent(row["ecr"]),
             _percent(row["c_tsr"]),
             row["failed_rollouts"],
@@ -149,6 +164,8 @@ def _scorecard_lines(card: Result) -> dict[str, str]:
     lines = {
         "success (TSR)": _percent(card["success_rate"]),
         "  95% interval": _interval(card),
+        **{f"  {way}": _percent(card[f"{way}_success_rate"]) for way in WAYS},
+        "constant answer": _percent(card["constant_success_rate"]),
         "gave an answer (ECR)": _percent(card["completion_rate"]),
         "success when answered (C-TSR)": _percent(card["c_tsr"]),
         "fields right": _percent(card["field_accuracy"]),
@@ -168,11 +185,21 @@ def _scorecard_lines(card: Result) -> dict[str, str]:
             for name, share in card["budget_exhausted"].items()
         },
         "failed rollouts": f"{card['failed_rollouts']} of {card['rollouts']}",
+        **{
+            name.replace("_", " "): str(card[name])
+            for name in ("left_out_rollouts", "crashed_rollouts", "retried_attempts")
+            if card[name]
+        },
     }
 
 
-def _show_alarms(out: Display, findings: Sequence[Result], unseen: Iterable[str]) -> None:
-    _show_findings(out, findings, "No alarms.")
+def _show_alarms(
+    out: Display, findings: Sequence[Result], passed: Sequence[Result], unseen: Iterable[str]
+) -> None:
+    if findings or not passed:
+        _show_findings(out, findings, "No alarms.")
+    for finding in passed:
+        out.say(f"Until step {finding['step']}, {finding['code']}: {finding['message']}", "yellow")
     for blind_spot in unseen:
         out.say(blind_spot)
 
@@ -188,10 +215,13 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for index, title in enumerate(header):
         table.add_column(
-            title, justify="right" if index else "left", overflow="fold", no_wrap=not index
+            printable(title),
+            justify="right" if index else "left",
+            overflow="fold",
+            no_wrap=not index,
         )
     for line in lines:
-        table.add_row(*map(str, line))
+        table.add_row(*(printable(str(cell)) for cell in line))
     return table
 
 

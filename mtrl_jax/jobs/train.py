@@ -16,20 +16,22 @@ import jax
 
 from mtrl_jax.engines import hosts
 from mtrl_jax.engines.checkpoints import Checkpoints
+from mtrl_jax.engines.episode_files import as_entries, from_entries
 from mtrl_jax.engines.learner import Adam, Learner
 from mtrl_jax.engines.run_folder import RunFolder, new_folder
 from mtrl_jax.engines.tracking import Tracker
 from mtrl_jax.envs.submit import lapses
+from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError, Terminated, UserError
 from mtrl_jax.jobs import metrics, runtime, warm_start
 from mtrl_jax.jobs.alarms import History, diagnose
 from mtrl_jax.jobs.batch import build_batch
 from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import restore_learner, restore_weights, saved_steps
+from mtrl_jax.jobs.models import known_metrics, restore_learner, restore_weights
 from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
 from mtrl_jax.jobs.report import report
 from mtrl_jax.recipe import Recipe, is_built_in, load_recipe
-from mtrl_jax.records import Finding, Group, Metrics
+from mtrl_jax.records import Finding, Group, Metrics, Task
 from mtrl_jax.rollouts.scheduler import Schedule, Scheduler, is_flat
 from mtrl_jax.rollouts.service import Rollouts, require_verdicts
 
@@ -47,6 +49,10 @@ class TrainResult:
     mlflow_uri: str | None
     is_stuck: bool = False
     """Whether it ended because its batches gave nothing to learn from."""
+    passed_findings: Sequence[Mapping[str, Any]] = ()
+    """The alarms that stood earlier, each with the last `step` at which it did."""
+    verdict: str = ""
+    best_step: int | None = None
 
 
 def train(
@@ -68,9 +74,12 @@ def train(
         raise UserError("To resume, name the run's folder with --out.")
     runtime.prepare()
     leads, name = hosts.is_leader(), Path(recipe).stem if isinstance(recipe, str | Path) else "run"
-    run = RunFolder(hosts.gather(out or new_folder(name))[0], is_writer=leads)
     display = Display(progress and leads)
-    with run.writing(resume), _terminable():
+    with ExitStack() as stack:
+        out = out or (stack.enter_context(new_folder(name)) if leads else "")
+        run = RunFolder(hosts.gather(str(out))[0], is_writer=leads)
+        stack.enter_context(run.writing(resume))
+        stack.enter_context(_terminable())
         if not leads:
             hosts.gather("the folder is ready")
         if run.exists:
@@ -79,7 +88,8 @@ def train(
             run.write_recipe(resolved)
         plan = plan_training(resolved, run, display)
         run.write_recipe(plan.recipe)
-        run.note(source_recipe=source.plain())
+        run.write_task_record(plan.task_record)
+        run.note(source_recipe=source.plain(), findings=list(map(vars, plan.findings)))
         if leads:
             hosts.gather("the folder is ready")
         return Training(plan, run, display).run()
@@ -103,19 +113,19 @@ class Training:
         self.rows: list[Metrics] = []
         self.findings: dict[str, Finding] = {}
         self._latest_groups: Sequence[Group] = ()
-        self._unsaved: tuple[int, Any, Any] | None = None
+        self._unsaved: tuple[int, Any, Any, Any] | None = None
         self._usage: Counter[str] = Counter()
         self._billed: Counter[str] = Counter()
 
     def run(self) -> TrainResult:
         experiment = self.recipe.mlflow_experiment if self.folder.is_writer else None
         self.tracker = Tracker(self.folder.path, experiment, self.folder.notes().get("mlflow_run"))
-        self.tracker.log_params(self.recipe.shareable())
+        self.tracker.log_params(self.recipe.plain())
         status = "FAILED"
         try:
             self._reinforce(self._start())
-            if self.folder.is_writer:
-                report(self.folder.path)
+            summary = report(self.folder.path)["runs"][0] if self.folder.is_writer else None
+            summary = hosts.gather(summary)[0]
             status = "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
@@ -127,27 +137,31 @@ class Training:
         names = {name: None for row in self.rows for name in row if name.startswith("usage/")}
         usage = {name: sum(row.get(name, 0) for row in self.rows) for name in names}
         uri = self.tracker.uri if experiment else None
-        findings = diagnose(self.recipe, self.rows, self._latest_groups)
+        findings = [Finding(**finding) for finding in summary["findings"]]
         is_stuck = History(self.recipe, self.rows).stuck
-        return TrainResult(self.folder.path, self.rows, findings, usage, uri, is_stuck)
+        closing = summary["passed_findings"], summary["verdict"], summary["best_step"]
+        return TrainResult(self.folder.path, self.rows, findings, usage, uri, is_stuck, *closing)
 
     def _start(self) -> int:
         """Resume, or warm up. Returns the last finished step: -1 before step 0 is validated."""
-        learner, saved = self.learner, saved_steps(self.folder)
-        done = saved[-1] if saved else -1
-        if hosts.gather(self.checkpoints.steps())[0]:
-            restore_learner(learner, self.checkpoints, max(done, 0))
-            self.display.say(f"Resuming after {f'step {done}' if saved else 'the warm start'}.")
+        learner, checkpoints, done = self.learner, self.checkpoints, -1
+        rows = known_metrics(self.folder)
+        if hosts.gather(checkpoints.steps())[0]:
+            done = restore_learner(learner, checkpoints, self.display.say)
+            done = done if done or 0 in (row["step"] for row in rows) else -1
+            self.display.say(f"Resuming after {f'step {done}' if done >= 0 else 'the warm start'}.")
         else:
             self._warm_start()
             learner.reset_optimizer()
-            self.checkpoints.save(0, learner.trainable, learner.optimizer_state)
+            checkpoints.save(0, learner.trainable, learner.optimizer_state)
         if self.recipe.kl_coef:
             learner.reference = restore_weights(self.folder, 0, learner.trainable)
-        self.folder.cut_back(done)
-        self.rows = [row for row in self.folder.metrics() if row["step"] <= done]
+        self.rows = [row for row in rows if row["step"] <= done]
+        hosts.gather("the folder is read")
         if self.folder.is_writer:
-            self.checkpoints.keep({0, *saved})
+            damaged = [checkpoints.folder / str(s) for s in checkpoints.steps() if s > max(done, 0)]
+            self.folder.cut_back(done, self.rows, damaged)
+            checkpoints.keep(checkpoints.steps())
             shutil.rmtree(self.folder.warm_start, ignore_errors=True)
         hosts.gather("the folder is cut back")
         return done
@@ -175,8 +189,7 @@ class Training:
     def _reinforce(self, done: int) -> None:
         recipe, plan = self.recipe, self.plan
         epoch = len(plan.mixture.tasks("train"))
-        drawn = round(self.rows[-1]["training/epoch"] * epoch) if done > 0 else 0
-        self.schedule = Schedule(recipe, epoch, max(done, 0), drawn)
+        self.schedule = Schedule(recipe, epoch, max(done, 0), self._tasks_drawn(done, epoch))
         if done >= self.schedule.last_step:
             return
         with ExitStack() as stack:
@@ -198,6 +211,14 @@ class Training:
                 if History(recipe, self.rows).stuck:
                     break
 
+    def _tasks_drawn(self, done: int, epoch: int) -> int:
+        if "drawn" in (progress := self.checkpoints.progress(done)):
+            return progress["drawn"]
+        # Format 1 has it only as a metric.
+        if self.rows and self.rows[-1]["step"] == done > 0:
+            return round(self.rows[-1]["training/epoch"] * epoch)
+        return Schedule(self.recipe, epoch).drawn_by(max(done, 0))
+
     def _step(self, step: int, scheduler: Scheduler) -> None:
         recipe, row = self.recipe, dict[str, Any](step=step)
         started = time.monotonic()
@@ -209,26 +230,23 @@ class Training:
                 row |= self._learn(step, groups)
             self.sampler.publish(self.learner.weights, step)
         is_last = step == self.schedule.last_step or History(recipe, [*self.rows, row]).stuck
-        due = step % recipe.val_every == 0 or is_last
+        due = step == 0 or is_last or bool(recipe.val_every and step % recipe.val_every == 0)
         if due and (tasks := self.plan.mixture.tasks("val")[: recipe.max_eval_tasks]):
             with _timed(row, "eval"):
-                share = tasks[hosts.share()]
-                groups = _from_all_hosts(
-                    self.rollouts.run(share, recipe.eval_group_size, recipe.eval_sampling, "val")
-                )
-            self._keep_episodes("val", step, groups)
-            row |= metrics.prefixed("val/", metrics.validation_metrics(recipe, groups))
+                row |= metrics.prefixed("val/", self._validate(step, tasks))
             # An empty cache makes the next step the same whether or not this one validated.
             self.sampler.publish(self.learner.weights, step)
 
-        state = step, self.learner.trainable, self.learner.optimizer_state
+        if step > 0:
+            row |= self._bill(row["usage/train_tokens"])
+        progress = {"drawn": self.schedule.drawn_by(step), "metrics": to_json(row)}
+        state = step, self.learner.trainable, self.learner.optimizer_state, progress
         saving = due or step % recipe.save_every == 0
         if step > 0:
             if saving:
                 with _timed(row, "save_checkpoint"):
                     self.checkpoints.save(*state)
             row["timing_s/step"] = time.monotonic() - started
-            row |= self._bill(row["usage/train_tokens"])
         else:
             row.pop("timing_s/eval", None)
         self.folder.append_metrics(row)
@@ -237,20 +255,38 @@ class Training:
         self._announce(row)
         if self.folder.is_writer:
             saved = self.checkpoints.steps()
-            self.checkpoints.keep({0, *saved[-2:], metrics.best_step(self.rows, saved) or 0})
+            best = metrics.best_step(self.rows, saved) or 0
+            # One whose metrics are lost may have been the best.
+            unranked = set(saved) - {row["step"] for row in self.rows}
+            self.checkpoints.keep({0, *saved[-2:], best, *unranked})
+
+    def _validate(self, step: int, tasks: Sequence[Task]) -> Metrics:
+        played: dict[str, list[Group]] = {}
+        for way, decoding in self.recipe.decodings.items():
+            groups = _from_all_hosts(self.rollouts.run(tasks[hosts.share()], *decoding, "val"))
+            if played:
+                self.folder.write_episodes(f"val_{way}", step, groups)
+            else:
+                self._keep_episodes("val", step, groups)
+                measured = metrics.validation_metrics(self.recipe, groups)
+            played[way] = groups
+            if "success_rate" not in measured:
+                return measured
+        return measured | metrics.success_by_decoding(played)
 
     def _learn(self, step: int, groups: Sequence[Group]) -> Metrics:
         recipe = self.recipe
         trajectories = [[e.trajectory(lapses(e)) for e in group] for group in groups]
         batch = build_batch(recipe, trajectories, step - 1)
-        share, kl = (self.rows[-1].get(f"training/update_{name}", 0.0) for name in ("scale", "kl"))
+        share, kl = (
+            [{}, *self.rows][-1].get(f"training/update_{name}", 0.0) for name in ("scale", "kl")
+        )
         limit = replace(batch.limit, last_fit=(share, kl)) if recipe.max_update_kl else None
         update = self.learner.step(
             batch.trained, self.plan.objective, recipe.learning_rate, recipe.temperature, limit
         )
-        earlier = [
-            row.get("training/update_skipped") for row in self.rows[1 - MAX_SKIPPED_IN_A_ROW :]
-        ]
+        latest = [{}, *self.rows][1 - MAX_SKIPPED_IN_A_ROW :]
+        earlier = [row.get("training/update_skipped") for row in latest]
         if update["update_skipped"] and all(earlier):
             raise RunError(
                 f"{MAX_SKIPPED_IN_A_ROW} updates in a row were not finite, and were not applied."
@@ -266,7 +302,7 @@ class Training:
 
     def _bill(self, trained: int) -> Metrics:
         """What the sampler has done since the last step's line."""
-        used = sum(hosts.gather(self._usage.copy()), Counter[str]())
+        used = sum(map(Counter[str], hosts.gather(self._usage.copy())), Counter[str]())
         new, self._billed = used - self._billed, used
         return metrics.usage_metrics(self.recipe, {**new, "train": trained})
 
@@ -288,7 +324,8 @@ class Training:
             "rollout/turns/mean": "turns {:.1f}",
             "timing_s/step": "{:.1f} s",
             "val/reward/mean": "held-out reward {:.2f}",
-            "val/success_rate": "held-out success {:.1%}",
+            "val/greedy_success_rate": "held-out success {:.1%} greedy",
+            "val/sampled_success_rate": "{:.1%} sampled",
         }
         parts = [form.format(row[name]) for name, form in shown.items() if name in row]
         self.display.say("  ".join([f"step {row['step']}/{self.schedule.last_step}", *parts]))
@@ -313,14 +350,16 @@ class Training:
                 counts = Counter[str](self.folder.notes().get("rollouts"))
                 counts.update(self.rollouts.runner.counts)
                 self.folder.note(rollouts=dict(counts))
-        if status != "FINISHED" and (saved := saved_steps(self.folder)):
+        if status != "FINISHED" and (saved := self.checkpoints.steps()):
             self.display.say(
                 f"Step {saved[-1]} is saved in {self.folder.path}. --resume goes on from there."
             )
 
 
 def _from_all_hosts(groups: list[Group]) -> list[Group]:
-    return [group for share in hosts.gather(groups) for group in share]
+    if jax.process_count() == 1:
+        return groups
+    return [group for share in hosts.gather(as_entries(groups)) for group in from_entries(share)]
 
 
 @contextmanager

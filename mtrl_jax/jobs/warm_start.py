@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -12,10 +13,10 @@ import numpy as np
 from mtrl_jax.core.losses import Objective
 from mtrl_jax.core.sequences import episode_sequences
 from mtrl_jax.engines import hosts
-from mtrl_jax.engines.checkpoints import Checkpoints
+from mtrl_jax.engines.checkpoints import Checkpoints, Damaged
 from mtrl_jax.engines.learner import Learner
 from mtrl_jax.errors import RunError, UserError
-from mtrl_jax.jobs.demonstrations import Conversation
+from mtrl_jax.jobs.conversation_files import Conversation, is_imitated
 from mtrl_jax.jobs.models import Model, restore_learner
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sample
@@ -41,7 +42,8 @@ def tokenize(model: Model, conversations: Sequence[Conversation]) -> list[Demons
                     f"Demonstration {number} has {len(prompt) + len(ids)} tokens or more, and "
                     f"max_sequence_length is {model.window}."
                 )
-            samples.append(Sample(prompt, ids, [0.0] * len(ids)))
+            if is_imitated(messages[index]):
+                samples.append(Sample(prompt, ids, [0.0] * len(ids)))
         demonstrations.append(samples)
     return demonstrations
 
@@ -61,8 +63,10 @@ def imitate(
 
     The learning rate rises briefly, then falls to 0.
     """
-    if done := max(hosts.gather(checkpoints.steps())[0], default=0):
-        restore_learner(learner, checkpoints, done)
+    done = 0
+    if hosts.gather(checkpoints.steps())[0]:
+        with suppress(Damaged):  # the demonstrations can be learned again
+            done = restore_learner(learner, checkpoints, lambda _: None)
     updates, saved_at = count_updates(recipe, demonstrations), time.monotonic()
     for update, batch in islice(enumerate(_batches(recipe, demonstrations)), done, None):
         weight = 1 / sum(len(sample.ids) for samples in batch for sample in samples)

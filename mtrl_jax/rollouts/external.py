@@ -1,7 +1,6 @@
 """Agents behind URLs, driven by SageMaker MTRL's protocol."""
 
 import asyncio
-import re
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
@@ -9,9 +8,11 @@ from typing import Any
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.recipe import Recipe
+from mtrl_jax.redaction import hide_secrets
 from mtrl_jax.rollouts.http import listen, parse_json, serving, url_of
 from mtrl_jax.rollouts.rollout import Rollout
-from mtrl_jax.rollouts.server import AgentFailed, RolloutServer, Session
+from mtrl_jax.rollouts.runner import AgentFailed
+from mtrl_jax.rollouts.server import RolloutServer, Session
 from mtrl_jax.web import check_url, public_part, send
 
 JOB_ARN = "arn:aws:sagemaker:local:000000000000:job/mtrl"
@@ -19,6 +20,7 @@ JOB_ARN = "arn:aws:sagemaker:local:000000000000:job/mtrl"
 LAST_WORDS_S = 2.0
 REST_S = 5.0
 """How long an agent that cannot be reached is passed over."""
+_UNAVAILABLE = (408, 429, 502, 503, 504)
 
 
 class ExternalAgents:
@@ -62,7 +64,9 @@ class ExternalAgents:
                 request.cancel()
         if isinstance(outcome, Exception):
             said = request.result() if request.done() and not request.cancelled() else ""
-            raise AgentFailed(_without_secrets(said or str(outcome), session))
+            # An agent's error may quote its own request.
+            text = hide_secrets((said or str(outcome))[:4000].replace(session.id, "[id]"))
+            raise type(outcome)(text[:400])
         if (
             session.told_to_stop
             and isinstance(outcome, list)
@@ -75,6 +79,7 @@ class ExternalAgents:
     async def _request(self, url: str, session: Session) -> str:
         """Start the rollout, and act on the reply. Returns what went wrong, if anything."""
         problem, body = "", None
+        kind: type[Exception] = AgentFailed
         try:
             reply = await send(url, self._payload(session))
             with suppress(UserError):
@@ -82,15 +87,17 @@ class ExternalAgents:
             body = body if isinstance(body, dict) else {}
             if not reply.is_success or body.get("status") == "error":
                 problem = f"{public_part(url)} answered {reply.status_code}: {reply.text}"
+                # A 500 is what an agent's own exception becomes.
+                kind = ConnectionError if reply.status_code in _UNAVAILABLE else AgentFailed
             elif "reward" in body:
                 session.settle([None] if body["reward"] is None else body["reward"])
             elif body.get("status") == "done":
                 session.settle(None)
         except ConnectionError as error:
-            problem = str(error)
+            problem, kind = str(error), ConnectionError
             self._resting_until[url] = time.monotonic() + REST_S
         if problem:
-            session.settle(AgentFailed(problem))
+            session.settle(kind(problem))
         return problem
 
     def _payload(self, session: Session) -> dict[str, Any]:
@@ -105,10 +112,3 @@ class ExternalAgents:
             },
             "base_url": f"{self.endpoint}/rollouts/{session.id}/v1",
         }
-
-
-def _without_secrets(text: str, session: Session) -> str:
-    """An agent's error may quote its own request."""
-    return re.sub(r"(?i)bearer\s+\S+", "Bearer [token]", text[:2000].replace(session.id, "[id]"))[
-        :400
-    ]

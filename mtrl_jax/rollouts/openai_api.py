@@ -4,61 +4,45 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
 
 from fastapi import Request
 from fastapi.responses import Response, StreamingResponse
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
+from mtrl_jax.errors import UserError
 from mtrl_jax.records import Sample, Turn
+from mtrl_jax.rollouts.chat_request import ChatRequest
 from mtrl_jax.rollouts.http import error_body, json_response
 
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
-Generate = Callable[[Callable[[str], None] | None], Awaitable[Turn]]
-"""Makes the turn, telling its argument the reply's content as that grows."""
+Generate = Callable[[int, Callable[[str], None] | None], Awaitable[Turn]]
+"""Makes the reply of that number, telling its second argument the content as that grows."""
+TokenText = Callable[[int], str]
 
 
-class ChatRequest(BaseModel):
-    """The fields that we act on. Clients send many more, which are ignored."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    messages: list[Any]
-    model: str | None = None
-    tools: list[Any] | None = None
-    tool_choice: Any = None
-    stream: bool | None = False
-    stream_options: dict[str, Any] | None = None
-    max_tokens: PositiveInt | None = None
-    max_completion_tokens: PositiveInt | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    seed: int | None = None
-    n: Literal[1] | None = 1
-    stop: Annotated[
-        list[_Stop],
-        Field(max_length=16),
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or []),
-    ] = []
-
-    @property
-    def token_cap(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
-
-    @property
-    def offered_tools(self) -> list[Any]:
-        return [] if self.tool_choice == "none" else self.tools or []
-
-
-async def complete(request: Request, asked: ChatRequest, generate: Generate) -> Response:
+async def complete(
+    request: Request, asked: ChatRequest, generate: Generate, token_text: TokenText | None
+) -> Response:
     """Answer in one piece or as server-sent events. A client that leaves stops the generation."""
+    if asked.logprobs and not token_text:
+        raise UserError("logprobs: this policy gives none.")
+    token_text = token_text if asked.logprobs else None
     loop, texts = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 
     def on_text(text: str) -> None:
         loop.call_soon_threadsafe(texts.put_nowait, text)
 
-    work = asyncio.ensure_future(generate(on_text if asked.stream else None))
+    async def generate_all() -> list[Turn]:
+        """Only the first reply is streamed as it grows."""
+        watchers = [on_text if asked.stream else None, *[None] * (asked.n - 1)]
+        replies = [asyncio.ensure_future(generate(*pair)) for pair in enumerate(watchers)]
+        try:
+            return await asyncio.gather(*replies)
+        finally:
+            for reply in replies:
+                reply.cancel()
+
+    work = asyncio.ensure_future(generate_all())
     work.add_done_callback(lambda _: texts.put_nowait(None))
     watcher = asyncio.create_task(_cancel_on_disconnect(request, work))
     try:
@@ -79,21 +63,20 @@ async def complete(request: Request, asked: ChatRequest, generate: Generate) -> 
         "model": asked.model or "default",
     }
     if asked.stream:
-        chunks = _chunks(
-            head, first, texts, work, (asked.stream_options or {}).get("include_usage")
-        )
+        with_usage = (asked.stream_options or {}).get("include_usage")
+        chunks = _chunks(head, first, texts, work, with_usage, token_text)
         return StreamingResponse(chunks, media_type="text/event-stream")
-    turn = work.result()
-    message = turn.reply | {
-        "content": turn.reply["content"] or (None if "tool_calls" in turn.reply else "")
-    }
-    choice = {"index": 0, "message": message, "finish_reason": _finish_reason(turn)}
+    choices = []
+    for index, turn in enumerate(turns := work.result()):
+        content = turn.reply["content"] or (None if "tool_calls" in turn.reply else "")
+        message = turn.reply | {"content": content}
+        choices.append({"index": index, "message": message, **_ending(turn, token_text)})
     return json_response(
-        head | {"object": "chat.completion", "choices": [choice], "usage": _usage(turn)}
+        head | {"object": "chat.completion", "choices": choices, "usage": _usage(turns)}
     )
 
 
-async def _cancel_on_disconnect(request: Request, work: asyncio.Future[Turn]) -> None:
+async def _cancel_on_disconnect(request: Request, work: asyncio.Future[list[Turn]]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     work.cancel()
@@ -103,14 +86,15 @@ async def _chunks(
     head: dict[str, Any],
     text: str | None,
     texts: asyncio.Queue[str | None],
-    work: asyncio.Future[Turn],
+    work: asyncio.Future[list[Turn]],
     with_usage: Any,
+    token_text: TokenText | None,
 ) -> AsyncIterator[str]:
     def event(**body: Any) -> str:
         return f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | body)}\n\n"
 
-    def delta(finish_reason: str | None = None, **change: Any) -> str:
-        return event(choices=[{"index": 0, "delta": change, "finish_reason": finish_reason}])
+    def delta(index: int = 0, **change: Any) -> str:
+        return event(choices=[{"index": index, "delta": change, "finish_reason": None}])
 
     try:
         yield delta(role="assistant", content="")
@@ -123,30 +107,42 @@ async def _chunks(
         if work.cancelled() or work.exception():
             yield event(**error_body("cancelled" if work.cancelled() else str(work.exception())))
             return
-        reply = (turn := work.result()).reply
-        if "reasoning_content" in reply:
-            yield delta(reasoning_content=reply["reasoning_content"])
-        if rest := reply["content"][sent:]:
-            yield delta(content=rest)
-        for index, call in enumerate(reply.get("tool_calls", ())):
-            yield delta(tool_calls=[call | {"index": index}])
-        yield delta(_finish_reason(turn))
+        for index, turn in enumerate(work.result()):
+            if index:
+                yield delta(index, role="assistant", content="")
+            if "reasoning_content" in turn.reply:
+                yield delta(index, reasoning_content=turn.reply["reasoning_content"])
+            if rest := turn.reply["content"][0 if index else sent :]:
+                yield delta(index, content=rest)
+            for number, call in enumerate(turn.reply.get("tool_calls", ())):
+                yield delta(index, tool_calls=[call | {"index": number}])
+            yield event(choices=[{"index": index, "delta": {}, **_ending(turn, token_text)}])
         if with_usage:
-            yield event(choices=[], usage=_usage(turn))
+            yield event(choices=[], usage=_usage(work.result()))
         yield "data: [DONE]\n\n"
     finally:
         work.cancel()
 
 
-def _finish_reason(turn: Turn) -> str:
-    return "tool_calls" if "tool_calls" in turn.reply else "length" if turn.truncated else "stop"
+def _ending(turn: Turn, token_text: TokenText | None) -> dict[str, Any]:
+    reason = "length" if turn.truncated else "tool_calls" if "tool_calls" in turn.reply else "stop"
+    if not (token_text and turn.sample):
+        return {"finish_reason": reason}
+    tokens = [
+        {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}
+        for text, logprob in zip(
+            map(token_text, turn.sample.ids), turn.sample.logprobs, strict=True
+        )
+    ]
+    return {"finish_reason": reason, "logprobs": {"content": tokens}}
 
 
-def _usage(turn: Turn) -> dict[str, Any]:
-    sample = turn.sample or Sample((), (), ())
+def _usage(turns: Sequence[Turn]) -> dict[str, Any]:
+    samples = [turn.sample or Sample((), (), ()) for turn in turns]
+    prompt, written = len(samples[0].prompt_ids), sum(len(sample.ids) for sample in samples)
     return {
-        "prompt_tokens": len(sample.prompt_ids),
-        "completion_tokens": len(sample.ids),
-        "total_tokens": len(sample.prompt_ids) + len(sample.ids),
-        "prompt_tokens_details": {"cached_tokens": sample.cached_tokens},
+        "prompt_tokens": prompt,
+        "completion_tokens": written,
+        "total_tokens": prompt + written,
+        "prompt_tokens_details": {"cached_tokens": samples[0].cached_tokens},
     }

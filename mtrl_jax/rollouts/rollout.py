@@ -10,11 +10,24 @@ from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, clean_messages,
 from mtrl_jax.envs.answers import parse_answer
 from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.environment import Environment, World
+from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.submit import REMINDER
-from mtrl_jax.envs.tools import Tool, is_outage, output_text
-from mtrl_jax.errors import suggest
-from mtrl_jax.records import Ending, Episode, Message, Sampling, Task, ToolResult, ToolSchema, Turn
+from mtrl_jax.envs.tools import Tool, output_text
+from mtrl_jax.errors import message_of, suggest
+from mtrl_jax.records import (
+    Ending,
+    Episode,
+    Message,
+    Sampling,
+    Task,
+    ToolChoice,
+    ToolResult,
+    ToolSchema,
+    Turn,
+)
+from mtrl_jax.redaction import hide_secrets
 from mtrl_jax.rollouts.policies import ChatCall, ContextFull, Policy
+from mtrl_jax.rollouts.side_calls import final_turn
 
 UNKNOWN_TOOL = "No tool is named"
 
@@ -82,7 +95,7 @@ class Rollout:
         except Exception as error:
             if is_outage(error):
                 raise
-            text, is_error = f"Error: {error}".strip(), True
+            text, is_error = f"Error: {message_of(error)}".strip(), True
         is_final = not is_error and self._toolbox[name].ends_episode
         self._results.append(
             ToolResult(turn, name, arguments or {}, text, is_error, started, time.time(), is_final)
@@ -121,18 +134,26 @@ class Rollout:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
         on_text: Callable[[str], None] | None = None,
+        choice: ToolChoice | None = None,
     ) -> Turn:
         if self.is_over:
             raise EpisodeOver
         # Temperature and top-p stay the job's, or the learner's ratio would not start at 1.
         cap = min(max_tokens or self.sampling.max_tokens, self.sampling.max_tokens)
         sampling = replace(self.sampling, max_tokens=cap, stop=stop)
-        asked = clean_messages(messages), clean_tools(tools), sampling
+        asked = list(map(_without_secrets, clean_messages(messages))), clean_tools(tools), sampling
         if len(self._turns) + self._open_calls >= self._max_turns:
             self._ending = "turn_cap"
             raise EpisodeOver
         request = ChatCall(
-            *asked, self._seed, self._calls, self._turns, self.task, on_text, self._submits
+            *asked,
+            self._seed,
+            self._calls,
+            self._turns,
+            self.task,
+            on_text,
+            self._submits,
+            choice or ToolChoice(),
         )
         self._calls += 1
         self._open_calls += 1
@@ -140,18 +161,22 @@ class Rollout:
         try:
             turn = await self._policy(request)
         except ContextFull:
+            self._ending = "context_full"
             if not self._turns:
                 raise
-            self._ending = "context_full"
             raise EpisodeOver from None
         finally:
             self._open_calls -= 1
+        self._ending = self._ending if self._turns else "finished"  # a shorter prompt did fit
         self._turns.append(replace(turn, started=started, ended=time.time()))
         return self._turns[-1]
 
     def _episode(self) -> Episode:
         results = self._results or _results_in(self._turns)
-        return Episode(self.task, tuple(self._turns), tuple(results), self._ending)
+        final = final_turn(self.task, self._turns)
+        return Episode(
+            self.task, tuple(self._turns), tuple(results), self._ending, final_turn=final
+        )
 
 
 async def tool_agent(rollout: Rollout) -> None:
@@ -166,6 +191,13 @@ async def tool_agent(rollout: Rollout) -> None:
             messages.append(answer)
         else:
             return
+
+
+def _without_secrets(message: Message) -> Message:
+    """For the tools of an agent that runs its own."""
+    if message["role"] != "tool":
+        return message
+    return message | {"content": hide_secrets(message["content"], is_data=True)}
 
 
 def _close(world: World) -> Any:

@@ -1,4 +1,8 @@
-"""Episodes from start to verdict, under a concurrency limit, a deadline and retries."""
+"""Episodes from start to verdict, under a concurrency limit, a deadline and retries.
+
+Drawing again where the policy may be at fault would flatter it, so whom an attempt's end is blamed
+on decides whether it is retried, and every attempt that is replaced stays on its episode's record.
+"""
 
 import asyncio
 import logging
@@ -10,11 +14,12 @@ from typing import Any
 from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.mixture import Mixture
-from mtrl_jax.envs.tools import is_outage
+from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.verdicts import as_reward, as_score
-from mtrl_jax.errors import describe
+from mtrl_jax.errors import RunError, describe
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Episode, Group, Sampling, Score, Task
+from mtrl_jax.records import Blame, Episode, Group, Sampling, Score, Task
+from mtrl_jax.redaction import printable
 from mtrl_jax.rollouts.policies import Policy
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
 from mtrl_jax.seeds import derive_seed
@@ -29,6 +34,10 @@ Agent = Callable[[Rollout], Awaitable[Any]]
 log = logging.getLogger(__name__)
 
 
+class AgentFailed(Exception):
+    """An agent behind a URL reported a failure, or answered with one."""
+
+
 class Runner:
     def __init__(self, recipe: Recipe, mixture: Mixture, policy: Policy, agent: Agent) -> None:
         self.recipe, self.mixture, self.policy, self.agent = recipe, mixture, policy, agent
@@ -40,13 +49,20 @@ class Runner:
         self._slots = asyncio.Semaphore(recipe.rollout_max_concurrency)
 
     async def groups(
-        self, tasks: Sequence[Task], size: int, sampling: Sampling, *purpose: int | str
+        self,
+        tasks: Sequence[Task],
+        size: int,
+        sampling: Sampling,
+        *purpose: int | str,
+        trains: bool = False,
     ) -> list[Group]:
         """`size` episodes of each task. Their randomness comes from the seed and `purpose`."""
         self._count_unfinished(len(tasks) * size)
         episodes = await asyncio.gather(
             *(
-                self._episode(task, sampling, derive_seed(self.recipe.seed, *purpose, draw, member))
+                self._episode(
+                    task, sampling, derive_seed(self.recipe.seed, *purpose, draw, member), trains
+                )
                 for draw, task in enumerate(tasks)
                 for member in range(size)
             )
@@ -57,7 +73,8 @@ class Runner:
         self.unfinished += change
         self.on_active(min(self.unfinished, self.recipe.rollout_max_concurrency))
 
-    async def _episode(self, task: Task, sampling: Sampling, seed: int) -> Episode:
+    async def _episode(self, task: Task, sampling: Sampling, seed: int, trains: bool) -> Episode:
+        retried: list[Blame] = []
         try:
             for retry in range(self.recipe.rollout_max_retries + 1):
                 if retry:
@@ -68,10 +85,14 @@ class Runner:
                 async with self._slots:
                     rollout = Rollout(task, self.policy, sampling, self.recipe.max_turns, seed)
                     episode = await self._attempt(rollout)
-                if episode.ending not in ("failed", "timed_out"):
+                may_retry = episode.blame == "outage" or (trains and episode.blame == "policy")
+                if episode.ending not in ("failed", "timed_out") or not may_retry:
                     break
+                retried.append(episode.blame)
             self.delivered += 1
-            return episode
+            if episode.counts and not episode.score and self.mixture.parts[task.env].score:
+                episode = replace(episode, score=Score(False, completed=False))
+            return replace(episode, retried=tuple(retried[:retry]))
         finally:
             self._count_unfinished(-1)
 
@@ -84,9 +105,13 @@ class Runner:
             await asyncio.wait([work], timeout=timeout)
             if not work.done():
                 cause = f"No verdict within rollout_timeout ({timeout:g} s)."
-                episode = replace(rollout._episode(), ending="timed_out", error=cause)
+                # A hung tool cannot be told from a policy that made it hang.
+                blame: Blame = "policy" if rollout._turns else "outage"
+                episode = replace(rollout._episode(), ending="timed_out", error=cause, blame=blame)
             elif work.cancelled():
-                episode = replace(rollout._episode(), ending="failed", error="CancelledError")
+                episode = replace(
+                    rollout._episode(), ending="failed", error="CancelledError", blame="outage"
+                )
             else:
                 episode = work.result()
             state = episode.ending if episode.ending in ("failed", "timed_out") else "finished"
@@ -107,31 +132,46 @@ class Runner:
             if not rollout._turns:
                 raise ValueError("The agent finished without calling the model.")
         except (Exception, SystemExit) as error:
-            return replace(rollout._episode(), ending="failed", error=describe(error))
-        return await _judge(rollout._episode(), environment, rollout._world, given)
+            episode = _ended_by(error, rollout._episode())
+            if episode.ending != "crashed":
+                return episode
+        else:
+            episode = rollout._episode()
+        return await _judge(episode, environment, rollout._world, given)
+
+
+def _ended_by(error: BaseException, episode: Episode) -> Episode:
+    episode = replace(episode, error=describe(error))
+    if is_outage(error) or (isinstance(error, AgentFailed) and not episode.turns):
+        return replace(episode, ending="failed", blame="outage")
+    if episode.ending == "context_full" and not episode.turns:
+        return episode
+    if isinstance(error, RunError) or not episode.turns:
+        return replace(episode, ending="failed", blame="code")
+    # Most likely the agent choked on a reply. Its protocol has a URL's failure go unjudged.
+    return replace(episode, ending="failed" if isinstance(error, AgentFailed) else "crashed")
 
 
 async def _judge(episode: Episode, environment: Environment, world: Any, given: Any) -> Episode:
     """A reward that fails is not retried: that would favour the episodes that it can judge."""
-    live, score, error = replace(episode, world=world), None, ""
+    live = replace(episode, world=world)
     try:
-        score = as_score(await call(environment.score, live)) if environment.score else None
+        if environment.score:
+            episode = replace(episode, score=as_score(await call(environment.score, live)))
     except Exception as failure:
-        error = f"The scorer failed. {describe(failure)}"
+        episode = replace(episode, error=f"The scorer failed. {describe(failure)}", blame="code")
         if is_outage(failure):
-            return replace(episode, ending="failed", error=error)
-        # Most likely it choked on the answer. Leaving that out would flatter the policy.
-        score = Score(False, completed=False)
+            return replace(episode, ending="failed", blame="outage")
     try:
         if given is None and environment.reward:
             given = await call(environment.reward, live)
         elif given is None and episode.ending != "finished":
-            raise ValueError(f"The agent was stopped ({episode.ending}) before it gave one.")
-        return replace(
-            episode, score=score, reward=as_reward(given, len(episode.turns)), error=error
-        )
+            cause = episode.error or f"The agent was stopped ({episode.ending})."
+            return replace(episode, error=f"No reward. {cause}")
+        return replace(episode, reward=as_reward(given, len(episode.turns)))
     except Exception as failure:
-        return replace(episode, score=score, error=f"No reward. {describe(failure)}")
+        blame: Blame = "outage" if is_outage(failure) else "code"
+        return replace(episode, error=f"No reward. {describe(failure)}", blame=blame)
 
 
 async def tear_down(world: World | None) -> None:
@@ -141,4 +181,6 @@ async def tear_down(world: World | None) -> None:
     await asyncio.wait([closing], timeout=TEARDOWN_S)
     if not closing.done() or closing.exception():
         cause = describe(closing.exception() or TimeoutError()) if closing.done() else "it hangs"
-        log.warning("Closing the world of task %s failed: %s", world.task.id, cause)
+        log.warning(
+            "Closing the world of task %s failed: %s", printable(world.task.id), printable(cause)
+        )

@@ -66,7 +66,9 @@ class Scheduler:
         groups: list[Group] = []
         while tasks:
             purpose = "train", step, self._share.start, len(groups)
-            played = await runner.groups(tasks, recipe.group_size, recipe.sampling, *purpose)
+            played = await runner.groups(
+                tasks, recipe.group_size, recipe.sampling, *purpose, trains=True
+            )
             groups += played
             tasks = list(islice(spares, sum(map(is_flat, played))))
         return groups

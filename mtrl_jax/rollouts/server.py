@@ -13,9 +13,11 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from mtrl_jax.records import Turn
+from mtrl_jax.rollouts.chat_request import ChatRequest
 from mtrl_jax.rollouts.http import json_response, model_list, new_app, read_body
-from mtrl_jax.rollouts.openai_api import ChatRequest, complete
+from mtrl_jax.rollouts.openai_api import complete
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
+from mtrl_jax.rollouts.runner import AgentFailed
 
 ID_HEADER = "X-Amzn-SageMaker-Trajectory-Id"
 REMEMBERED_IDS = 20_000
@@ -48,13 +50,25 @@ class Session:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
 
-    async def chat(self, asked: ChatRequest, on_text: Callable[[str], None] | None) -> Turn:
+    @property
+    def token_text(self) -> Callable[[int], str] | None:
+        return getattr(self.rollout._policy, "token_text", None)
+
+    async def chat(self, asked: ChatRequest, _: int, on_text: Callable[[str], None] | None) -> Turn:
         task: Any = asyncio.current_task()
         self.calls.add(task)
         try:
             return await self.rollout._record(
-                asked.messages, asked.offered_tools, asked.token_cap, asked.stop, on_text
+                asked.messages,
+                asked.offered_tools,
+                asked.token_cap,
+                asked.stop,
+                on_text,
+                asked.choice,
             )
+        except ConnectionError as outage:  # of the endpoint that is being evaluated
+            self.settle(outage)
+            raise HTTPException(503, str(outage)) from outage
         except EpisodeOver:
             if self.told_to_stop:
                 self.settle(None)
@@ -109,7 +123,9 @@ class RolloutServer:
         asked = await read_body(request, ChatRequest)
         if session is None or session.completed:
             raise HTTPException(400, _FINISHED)
-        return await complete(request, asked, partial(session.chat, asked))
+        if asked.n > 1:
+            raise HTTPException(400, "n: a turn has one reply. group_size sets the attempts.")
+        return await complete(request, asked, partial(session.chat, asked), session.token_text)
 
     async def _complete(self, request: Request) -> Response:
         report = await read_body(request, Completion)
@@ -124,7 +140,3 @@ class RolloutServer:
         if session := self._find(report.TrajectoryId):
             session.settle(report.Rewards)
         return json_response({})
-
-
-class AgentFailed(Exception):
-    pass

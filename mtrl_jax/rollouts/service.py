@@ -117,7 +117,7 @@ def find_agent(recipe: Recipe, mixture: Mixture) -> Agent:
 
 def require_verdicts(recipe: Recipe, groups: Sequence[Group], what: str) -> None:
     episodes = [episode for group in groups for episode in group]
-    failed = [episode for episode in episodes if episode.error]
+    failed = [episode for episode in episodes if episode.reward is None]
     if len(failed) > recipe.max_failed_fraction * len(episodes):
         # One rollout's crash often makes the others time out.
         cause = min(failed, key=lambda episode: episode.ending == "timed_out").error

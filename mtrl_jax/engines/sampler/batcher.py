@@ -14,6 +14,7 @@ from mtrl_jax.records import Sample, Sampling
 
 PATIENCE_S = 1.0
 PATIENCE_PER_TURN_S = 0.005
+LONG_PREFILL = 1024
 
 
 class Sampler:
@@ -33,6 +34,9 @@ class Sampler:
         self._serving: asyncio.Task[None] | None = None
         self._steps = self._expected = 0
         self._patience = PATIENCE_S
+        self.shares_time = False
+        """Whether long prompts get only half of the time while others wait, as a server's must."""
+        self._long_prompts_resume = 0.0
 
     def start(self, weights: Weights, version: int = 0) -> None:
         """Load the first weights, and compile."""
@@ -90,13 +94,20 @@ class Sampler:
     async def _serve(self) -> None:
         while await self._gather():
             requests = sorted(self._open, key=lambda r: (self._open[r][0], r.sort_key, r.seed))
+            long = [r for r in requests if self.shares_time and r.pending > LONG_PREFILL]
+            if long and (short := [request for request in requests if request not in long]):
+                long = long if time.monotonic() >= self._long_prompts_resume else []
+                requests = short + long
             self._steps += 1
+            started = time.monotonic()
             loop, lanes = asyncio.get_running_loop(), range(len(self.decoders))
             shares = [[request for request in requests if request.lane == lane] for lane in lanes]
             steps = [
                 loop.run_in_executor(self._worker, self._step, *work) for work in enumerate(shares)
             ]
             failures = await asyncio.gather(*steps, return_exceptions=True)
+            if long:
+                self._long_prompts_resume = 2 * time.monotonic() - started
             for request in requests:
                 failure = failures[request.lane]
                 if (failure or request.done) and request in self._open:

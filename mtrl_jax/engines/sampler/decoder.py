@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from mtrl_jax.records import Sample, Sampling
 
 DRAW_SIZES = (8, 16, 32, 128)
 MAX_REQUESTS = DRAW_SIZES[-1]
+GREEDY_BELOW = 1e-6
 GRACE_STEPS = 16
 """How long a prompt waits rather than evict a context whose episode may be calling a tool."""
 
@@ -51,7 +53,10 @@ class Request:
         lane: int = 0,
     ) -> None:
         self.watch, self.lane = watch, lane
-        self.sampling, self.seed, self.random = sampling, seed, random.Random(seed)
+        self.seed, self.random = seed, random.Random(seed)
+        # Float32 would overflow or round to 0, and fail the whole step.
+        is_greedy = min(sampling.temperature, sampling.top_p) < GREEDY_BELOW
+        self.sampling = replace(sampling, temperature=0, top_p=1) if is_greedy else sampling
         self.prompt_length = len(prompt_ids)
         self.tokens = list(prompt_ids)
         self.sort_key = sort_key(prompt_ids)
@@ -60,6 +65,11 @@ class Request:
         self.path = np.zeros(0, np.int32)
         """The slots of the tokens computed so far; valid while `generation` is the decoder's."""
         self.generation = -1
+
+    @property
+    def pending(self) -> int:
+        """At most this many tokens must be computed before the next is drawn."""
+        return len(self.tokens) - len(self.path)
 
     def sample(self) -> Sample:
         prompt, ids = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]

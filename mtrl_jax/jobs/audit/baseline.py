@@ -42,7 +42,12 @@ def baseline_findings(
             f"In each of {len(groups)} groups all rollouts got the same reward, so there is no "
             f"gradient. {stuck.explain(recipe, groups) if successes else ''}".strip(),
         )
-    pays = [pay for group, pay in zip(groups, full, strict=True) for _ in group]
+    # Where no script solves a task, the model's own successes show what that pays.
+    own = [e.reward.total for e in judged if e.reward and e.score and e.score.success]
+    usual = float(np.median(own)) if own else math.inf
+    pays = [
+        usual if pay == math.inf else pay for g, pay in zip(groups, full, strict=True) for _ in g
+    ]
     if paid := unearned(episodes, pays):
         yield Finding(
             "error" if len(paid) >= 0.1 * len(judged) else "warning",

@@ -13,8 +13,9 @@ from typing import Any
 from mtrl_jax.chat.messages import tool_call
 from mtrl_jax.envs.environment import Environment
 from mtrl_jax.envs.tools import Tool
-from mtrl_jax.envs.values import to_json
+from mtrl_jax.envs.values import as_schema_type, to_json
 from mtrl_jax.errors import UserError, describe
+from mtrl_jax.jobs.audit.data import giveaways
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding, Task, ToolCall, shared_length
 from mtrl_jax.rollouts.policies import scripted_policy
@@ -159,14 +160,35 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
                 yield Finding("warning", "tool_failing", message)
 
 
+def label_findings(probes: Probes) -> Iterator[Finding]:
+    """Tools whose results hold the answer, which leaves nothing to work out."""
+    for name in _by_tool(probes):
+        said = [(task, [p.fresh[0] for p in own if p.call.name == name]) for task, own in probes]
+        tasks = [task for task, texts in said if texts]
+        for found in giveaways(tasks, ["\n".join(texts) for _, texts in said if texts]):
+            if found.share >= 0.8:
+                yield Finding(
+                    "warning",
+                    "label_in_tool_result",
+                    f"{name} returns the label '{found.field}' on {found.share:.0%} of the tasks. "
+                    "Unless looking it up is the whole task, take it out of the result.",
+                )
+
+
 def _filled(tool: Tool, task: Task) -> Probe:
     arguments = tool.arguments_from({**task.labels, **task.data})
     schemas: Mapping[str, Any] = tool.parameters.get("properties", {})
-    guesses = {
-        name: (schema.get("enum") or [_PLACEHOLDERS.get(str(schema.get("type")), "example")])[0]
-        for name, schema in schemas.items()
-        if name in tool.parameters.get("required", ()) and name not in arguments
-    }
+    missing = [
+        n for n in schemas if n in tool.parameters.get("required", ()) and n not in arguments
+    ]
+    # A lookup's one argument is most likely the id in the prompt.
+    ids = re.findall(r"[\w-]*\d[\w-]*", task.prompt) if len(missing) == 1 else []
+    guesses = {}
+    for name in missing:
+        placeholder = _PLACEHOLDERS.get(str(schemas[name].get("type")), "example")
+        named = [as_schema_type(text, schemas[name]) for text in ids]
+        fitting = [value for value in named if type(value) is type(placeholder)]
+        guesses[name] = (schemas[name].get("enum") or fitting or [placeholder])[0]
     return Probe(ToolCall(tool.name, arguments | guesses), bool(guesses))
 
 
