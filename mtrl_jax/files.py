@@ -79,6 +79,8 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise UserError(f"{path}, line {line}: not valid JSON: {error.msg}.") from error
+        is_lines = error.msg == "Extra data" and error.lineno > 1
+        hint = " Name a file with an object on each line .jsonl." * is_lines
+        raise UserError(f"{path}, line {line}: not valid JSON: {error.msg}.{hint}") from error
     except (RecursionError, ValueError) as error:
         raise UserError(f"{path}, line {first_line}: JSON too deep or too large.") from error

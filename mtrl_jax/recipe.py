@@ -252,7 +252,7 @@ def _validate(keys: dict[str, Any], where: str) -> Recipe:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
         hint = " It bounds the ratio itself: 1.2, not 0.2." if key == "clip_high_threshold" else ""
-        raise UserError(f"{where}{key}={keys[key]!r}: {problem['msg']}.{hint}") from error
+        raise UserError(f"{where}{key}={repr(keys[key])[:80]}: {problem['msg']}.{hint}") from error
 
 
 def _anchor(keys: Mapping[str, Any], *folders: Path) -> dict[str, Any]:

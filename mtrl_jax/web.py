@@ -144,6 +144,8 @@ class Endpoint:
         if reply.status_code in (401, 403):
             fix = self._key_variable or "api_key_variable to the variable that holds its key"
             problem += f" Set {fix}."
+        if reply.status_code == 404:
+            problem += " Check the model's name, and that the URL ends in /v1."
         raise ConnectionError(problem)
 
 

@@ -7,7 +7,17 @@ from dataclasses import replace
 import pytest
 from helpers import completion, http_server, mtrl, write_sop
 
-from mtrl_jax import Environment, Task, World, check, field_reward, format_answer, parse_answer
+from mtrl_jax import (
+    Environment,
+    Sandbox,
+    Task,
+    World,
+    check,
+    ends_episode,
+    field_reward,
+    format_answer,
+    parse_answer,
+)
 
 TASKS = [
     Task(
@@ -232,7 +242,24 @@ def is_long(episode):
     return len(episode.final_text) > 5
 
 
+def queue_of(ticket: int) -> dict:
+    return {"age": ticket % 5, "workflow": {"queue": f"Q-{read(ticket).upper()}"}}
+
+
+def reworded(task):
+    details = " ".join(f"{word}{task.data['ticket'] * n}" for n, word in enumerate("abc", 1))
+    return [Task(form.format(details), task.labels) for form in ("Hi, {}", "{}, thanks", "Do {}")]
+
+
 FAULTY = {
+    "label_in_tool_result, as a code": Environment(TASKS, [queue_of], instructions="Route it."),
+    "near_duplicates": Environment([variant for task in TASKS for variant in reworded(task)]),
+    "labels_unpredictable": Environment(
+        relabelled(lambda n, _: TASKS[(n + 7) % 60].labels["team"]), [read]
+    ),
+    "guessing_pays": Environment(
+        TASKS, [read], reward=lambda e: field_reward(e).total - 0.9 * len(e.tool_results)
+    ),
     "label_in_tool_result": Environment(TASKS, [team_of]),
     "label_in_tool_result, its argument in the prompt": Environment(
         [replace(task, data={}) for task in TASKS], [team_of]
@@ -292,7 +319,19 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
+class Filing(Sandbox):
+    def tools(self):
+        return [self.open, ends_episode(self.send)]
+
+    def open(self, name: str) -> str:
+        return (self.folder / name).read_text()
+
+    def send(self) -> float:
+        return random.random()
+
+
 HEALTHY = {
+    "a temporary folder and a random receipt": Environment(TASKS, world=Filing),
     "two of the choices": Environment(
         marked(
             lambda team: " " + " or ".join(sorted({team, "legal" if team == "fraud" else "fraud"}))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import urllib.error
 from itertools import count
@@ -220,3 +221,19 @@ def test_a_temperature_that_is_given_is_used():
         )
     assert (temperatures, result["decoding"]) == ({1}, "sampled")
     assert "no better than the 100.0% of a constant answer" in result["verdict"]
+
+
+def test_what_is_left_out_or_repeated_flatters_nothing():
+    async def agent(rollout):
+        assert rollout.task.labels["n"] == 1
+        await rollout.chat(rollout.messages)
+
+    tasks = [*TASKS[:6], Task("other", {"n": 2})]
+    with http_server(lambda *_: completion(RIGHT)) as url:
+        once, repeated = (
+            evaluate(Environment(tasks * times), endpoint=url, agent=agent, **QUIET)
+            for times in (1, 3)
+        )
+    assert once["success_interval"] == pytest.approx(repeated["success_interval"])
+    assert re.search("no better than the 100.0%.* 1 of 7 rollouts never", once["verdict"])
+    assert "(at test_outcomes.py, line" in once["first_failure"]

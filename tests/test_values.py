@@ -3,6 +3,7 @@
 import enum
 import json
 import sqlite3
+from collections import namedtuple
 from datetime import date
 from decimal import Decimal
 from functools import partial
@@ -40,6 +41,8 @@ def is_right(label, answer):
         (np.array([0.1 * 3]), [0.3]),
         (pd.NA, None),
         ("12,5", 12.5),
+        ("2024-01-02 00:00:00", "2024-01-02"),
+        ("on\xa0hold", "on hold"),
     ],
 )
 def test_labels_match_by_value(label, answer):
@@ -157,6 +160,14 @@ def test_any_ordinary_callable_is_a_tool(function):
         tool.run({"limit": 11})
 
 
+def test_a_default_of_none_and_open_keywords_take_what_they_offer():
+    def find(key, limit: int = None, **filters):
+        return key, limit, filters
+
+    arguments = {"limit": None, "city": "Oslo", "key": "other"}
+    assert as_tool(partial(find, key="k")).run(arguments) == ("k", None, {"city": "Oslo"})
+
+
 def sqlite_rows():
     connection = sqlite3.connect(":memory:")
     connection.row_factory = sqlite3.Row
@@ -182,6 +193,8 @@ class Order:
             {"s": {"b", "c", "a"}, np.int64(1): b"x", "v": {1: 2}.values()},
             {"s": ["a", "b", "c"], "1": "x", "v": [2]},
         ),
+        (namedtuple("Point", "x y")(1, 2), {"x": 1, "y": 2}),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), [["a", "a"], [1, 2]]),
         (Order(), {"state": "paid"}),
     ],
 )

@@ -14,6 +14,7 @@ from mtrl_jax.records import Message, Task
 
 OWN_NAMES = ("prompt", "messages")
 USUAL_NAMES = {"question", "problem", "instruction", "query", "input", "text", "task", "prompts"}
+CONTEXT_NAMES = {"system", "systemprompt", "context", "passage", "choices", "options"}
 ANSWER_NAMES = {"answer", "solution", "response", "output", "completion", "label", "target"}
 
 
@@ -67,12 +68,15 @@ def _prompt_column(path: Path, table: Table) -> str:
         name for name in columns if any(" " in r.get(name, "").strip() for r in table.values())
     ]
     others = [name for name in texts if column_key(name) not in ANSWER_NAMES]
+    if CONTEXT_NAMES.intersection(map(column_key, columns)):
+        usual = columns  # the prompt would be asked without it
     if len(usual) == 1 and (usual == [first] or first not in others):
         return usual[0]
     if not usual and (len(columns) == 1 or others == [first]):
         return first
     raise UserError(
-        f"{path} has the columns {', '.join(columns)}. Name the one with the prompts 'prompt'."
+        f"{path} has the columns {', '.join(columns)}. Put all that the policy should read in "
+        "one that is named 'prompt'."
     )
 
 

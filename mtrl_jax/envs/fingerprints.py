@@ -33,21 +33,27 @@ def fingerprints(tasks: Sequence[Task]) -> list[Fingerprint]:
 
     Words that several ids share, as when one prompt opens many seeded worlds, name none of them.
     """
-    texts = [words(t.messages[-1]["content"] if t.messages else t.prompt) for t in tasks]
-    counts = Counter(
-        (t.env, word) for t, text in zip(tasks, texts, strict=True) for word in {*text}
-    )
-    sizes = Counter(task.env for task in tasks)
     owners, found = defaultdict(set), []
-    for task, text in zip(tasks, texts, strict=True):
-        rare = [w for w in text if counts[task.env, w] <= max(TEMPLATE_SHARE * sizes[task.env], 1)]
+    for task, rare in zip(tasks, rare_words(tasks), strict=True):
         fields = sorted(map(str, task.labels))
-        hashes = [_hash("id", task.id, *fields), _hash("text", *text)]
+        hashes = [_hash("id", task.id, *fields), text_hash(_text(task))]
         hashes += [_hash("rare", *rare, *fields)] if rare else []
         found.append(hashes)
         for own in hashes[1:]:
             owners[own].add(task.id)
     return [[own for own in hashes if len(owners[own]) < 2] for hashes in found]
+
+
+def rare_words(tasks: Sequence[Task]) -> list[tuple[str, ...]]:
+    """Each prompt without the words of its environment's template."""
+    texts = [(task.env, words(_text(task))) for task in tasks]
+    counts = Counter((env, word) for env, text in texts for word in {*text})
+    limits = {env: max(TEMPLATE_SHARE * n, 1) for env, n in Counter(t.env for t in tasks).items()}
+    return [tuple(word for word in text if counts[env, word] <= limits[env]) for env, text in texts]
+
+
+def _text(task: Task) -> str:
+    return task.messages[-1]["content"] if task.messages else task.prompt
 
 
 def _hash(*parts: str) -> str:

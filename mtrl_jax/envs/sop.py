@@ -12,7 +12,7 @@ from typing import Any
 
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.replay import Lookup, Row, TableReplay, read_lookups
-from mtrl_jax.envs.sop_labels import allows_blank, read_labels, refuse_stray_rows, unit_findings
+from mtrl_jax.envs.sop_labels import allows_blank, format_findings, read_labels, refuse_stray_rows
 from mtrl_jax.envs.tables import column_key, read_header, read_table
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import parse_cell
@@ -54,7 +54,7 @@ def load_sop(
             f"{table} has no column '{column}', which {needed[column]} names. "
             + suggest(column, rows[0])
         )
-    findings = [*licence_findings(folder), *unit_findings(table, by_line, outputs)]
+    findings = [*licence_findings(folder), *format_findings(table, by_line, outputs)]
     if not inputs:
         inputs, guessed = _guess_inputs(folder, list(by_line[min(by_line)]), outputs, declared)
         findings.append(guessed)

@@ -10,7 +10,13 @@ from mtrl_jax.errors import UserError
 from mtrl_jax.records import Finding
 
 _TOTALS = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|average|mean)\b\W*(\W.{0,20})?")
-_WITH_UNIT = re.compile(r"[-(]?([$€£¥] ?-?\d[\d.,\s]*|\d[\d.,\s]*[%$€£¥])\)?")
+_FORMATTED = re.compile(
+    r"""-?[$€£¥]\ ?-?\d[\d.,\s]* | -?\d[\d.,\s]*[%$€£¥] | \([$€£¥]?\d+[.,][\d.,]+\)  # amounts
+    | \d\d?[/.]\d\d?[/.]\d{4}  # a date, in either order
+    | \[('[^']*'|[\d.]+)(\s+('[^']*'|[\d.]+))+\]  # a printed NumPy array
+    | WAHR | FALSCH | VRAI | FAUX | VERDADERO | FALSO""",
+    re.VERBOSE,
+)
 _SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"}
 
 
@@ -68,15 +74,15 @@ def read_labels(path: Path, table: Table, column: str) -> list[str]:
     return whole[0]
 
 
-def unit_findings(path: Path, table: Table, outputs: Sequence[str]) -> Iterator[Finding]:
+def format_findings(path: Path, table: Table, outputs: Sequence[str]) -> Iterator[Finding]:
     for column in outputs:
-        if lines := [n for n, row in table.items() if _WITH_UNIT.fullmatch(row[column].strip())]:
+        if lines := [n for n, row in table.items() if _FORMATTED.fullmatch(row[column].strip())]:
             yield Finding(
                 "warning",
-                "label_with_unit",
+                "label_format",
                 f"{path}, line {lines[0]}: the {column} '{table[lines[0]][column].strip()}' is "
-                "compared as text, so a plain number is a wrong answer. If that is not meant, "
-                "save the column as plain numbers.",
+                "compared as text, so only that very spelling is right. If that is not meant, save "
+                "plain numbers, true and false, dates as 2024-01-31, and lists as JSON.",
             )
 
 

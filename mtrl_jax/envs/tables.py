@@ -178,7 +178,9 @@ def _objects(path: Path) -> Iterator[tuple[int, Any]]:
     if path.suffix.lower() != ".json":
         return read_json_lines(path)
     if not isinstance(rows := read_json(path), list):
-        raise UserError(f"{path} should hold a list of objects. Name JSON Lines files .jsonl.")
+        raise UserError(
+            f"{path} should hold a list of objects, as pandas writes with orient='records'."
+        )
     return enumerate(rows, 1)
 
 

@@ -133,7 +133,8 @@ def _describe(
             )
             for p in parameters
         }
-        config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        is_open = any(parameter.kind == parameter.VAR_KEYWORD for parameter in declared)
+        config = ConfigDict(extra="allow" if is_open else "forbid", coerce_numbers_to_str=True)
         model = create_model(name, __config__=config, **fields)
         schema = model.model_json_schema()
     except Exception as error:
@@ -144,11 +145,14 @@ def _describe(
 
     def bind(arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         try:
-            values = model.model_validate(arguments)
+            nulls = {p.name for p in parameters if p.default is None}  # as in `limit: int = None`
+            given = {k: v for k, v in arguments.items() if not (v is None and k in nulls)}
+            values = model.model_validate(given)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ValueError("; ".join(problems)) from error
         named = {field.removeprefix("field_"): value for field, value in values}
+        named = {key: value for key, value in named.items() if key not in bound}
         return [named.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY], named
 
     kept = {

@@ -22,6 +22,7 @@ _GROUPED = {
     )
     for point, mark in (".,", ",.")
 }
+_MIDNIGHT = re.compile(r"(?<=^\d{4}-\d\d-\d\d)[ T]00:00(:00)?$")
 _MAX_LITERAL = 100_000
 
 
@@ -60,7 +61,9 @@ def canonical(value: Any, fold_case: bool = True) -> Hashable:
             return "number", _rounded(Decimal(number))
         value = parse_cell(value)
     if isinstance(value, str):
-        return value.strip().casefold() if fold_case else value.strip()
+        # Spreadsheets and pandas add a time to a date, and no-break spaces look like any other.
+        text = _MIDNIGHT.sub("", value.replace("\xa0", " ").strip())
+        return text.casefold() if fold_case else text
     if isinstance(value, Mapping):
         return frozenset((str(key), canonical(item, fold_case)) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -107,7 +110,9 @@ def _rounded(number: Decimal) -> Decimal:
 
 
 def _ordered(value: Any) -> Any:
-    """What pydantic would write differently in each process, or refuse."""
+    """What pydantic would write differently in each process, or refuse, or strip of its names."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, dict):
         return {key: _ordered(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
@@ -122,7 +127,9 @@ def _unwrapped(value: Any) -> Any:
     """The types that pydantic does not know, by what they can do, so that none is imported."""
     if hasattr(value, "reset_index") and hasattr(value, "columns"):  # a pandas DataFrame
         is_row_number = value.index.names == [None] and value.index.dtype.kind == "i"
-        value = value.reset_index(drop=is_row_number).to_dict("records")
+        value = value.reset_index(drop=is_row_number, allow_duplicates=True)
+        is_unique = value.columns.is_unique
+        value = value.to_dict("records") if is_unique else [list(value), *value.to_numpy().tolist()]
     elif hasattr(value, "reset_index") and not value.index.is_unique:  # a Series
         value = list(value.items())
     elif hasattr(value, "keys") and hasattr(value, "__getitem__"):

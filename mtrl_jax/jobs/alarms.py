@@ -233,7 +233,8 @@ def held_out_fall(run: History) -> Iterator[Finding]:
             "error",
             "held_out_fall",
             f"Held-out success fell from {peak:.0%} to {latest:.0%}, while training success is "
-            f"{training:.0%}. Use the best checkpoint, and train on more tasks or at a lower rate.",
+            f"{training:.0%}. Use the best checkpoint. If training success is high, add tasks. If "
+            "not, look at the other alarms, and lower learning_rate.",
         )
     elif training - latest > max(0.3, 1.5 / np.sqrt(tasks)) and "val/success_rate" in run.rows[-1]:
         yield Finding(

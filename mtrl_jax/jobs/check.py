@@ -12,7 +12,7 @@ from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
 from mtrl_jax.imports import forget_files
 from mtrl_jax.jobs import metrics
-from mtrl_jax.jobs.audit import baseline, data, reward, tools
+from mtrl_jax.jobs.audit import baseline, data, results, reward, tools
 from mtrl_jax.jobs.candidate import Candidate
 from mtrl_jax.jobs.display import Display
 from mtrl_jax.jobs.scorecard import scorecard
@@ -120,8 +120,16 @@ class Audit:
         self.figures["tools"] = sorted(
             {p.call.name for _, sequence in self._probes for p in sequence}
         )
-        yield from tools.tool_findings(self._probes, start_afresh)
-        yield from tools.label_findings(self._probes)
+        findings = list(tools.tool_findings(self._probes, start_afresh))
+        yield from findings
+        yield from results.label_leaks(self.environment, self._probes)
+        if not findings and results.can_be_predicted(self.environment, self._probes):
+            tasks = self.mixture.tasks("train")[: results.TASKS_TO_PREDICT]
+            with self._scripted(lambda *_: "") as rollouts:
+                visits = rollouts.wait(
+                    rollouts.start(tools.visit(self.recipe, self.environment, tasks))
+                )
+            yield from results.unpredictable_labels(visits) if len(visits) >= 40 else ()
 
     def of_reward(self) -> Iterator[Finding]:
         if not self.environment.reward:
@@ -130,12 +138,11 @@ class Audit:
             )
             yield Finding("warning", "no_reward", message)
             return
-        working = {
-            task.id: probe.call
+        calls = {
+            task.id: [probe.call for probe in sequence if not probe.fresh[0].startswith("Error: ")]
             for task, sequence in self._probes
-            for probe in reversed(sequence)
-            if not probe.fresh[0].startswith("Error: ")
         }
+        working = {task: own[0] for task, own in calls.items() if own}
         scripts = reward.honest_policies(self.environment)
         hung = any(
             p.fresh[-1].startswith(tools.HUNG) for _, sequence in self._probes for p in sequence
@@ -157,6 +164,10 @@ class Audit:
         }
         yield from reward.oracle_findings(self.environment, honest)
         yield from reward.reward_findings(honest, cheap)
+        solving = {name: own for name, own in honest.items() if name in self.environment.policies}
+        if working and not solving and all(task.labels for task in self._tasks):
+            solving = self._play({"diligent": reward.diligent_policy(calls)})
+        yield from reward.guessing_findings(solving, cheap[reward.AT_ONCE])
 
     def of_baseline(self, candidate: Candidate, display: Display) -> Iterator[Finding]:
         recipe = self.recipe

@@ -178,7 +178,15 @@ class Evaluation:
         standing = judge_success(
             success, result["success_interval"], result["constant_success_rate"]
         )
-        return f"{text}. Success is {success:.1%}" + (f": {standing}." if standing else ".")
+        text += f". Success is {success:.1%}" + (f": {standing}." if standing else ".")
+        caveats = {
+            "left_out_rollouts": "never tested the policy, and are left out",
+            "scorer_failures": "broke the scorer, and count as failures",
+        }
+        for name, fate in caveats.items():
+            text += f" {result[name]} of {result['rollouts']} rollouts {fate}." * bool(result[name])
+        errors = result["tool_error_frac"]
+        return text + f" {errors:.0%} of tool calls returned an error." * (errors > 0.5)
 
     def make_folder(self) -> None:
         try:

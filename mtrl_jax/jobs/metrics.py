@@ -77,7 +77,7 @@ def constant_success(tasks: Sequence[Task]) -> float | None:
 
 def success_by_decoding(by_decoding: Mapping[str, Sequence[Group]]) -> Metrics:
     """A success rate's company. `by_decoding` has the same tasks' groups, greedy and sampled."""
-    tasks = [group[0].task for group in next(iter(by_decoding.values()))]
+    tasks = [g[0].task for g in next(iter(by_decoding.values())) if any(e.counts for e in g)]
     rates = {
         f"{way}_success_rate": episode_metrics(flatten(groups)).get("success_rate")
         for way, groups in by_decoding.items()

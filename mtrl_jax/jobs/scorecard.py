@@ -24,12 +24,14 @@ def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
     for name, right in (item for score in scores for item in score.fields.items()):
         fields[name].append(right)
     passes = metrics.pass_rates(outcomes, recipe.pass_k_values)
+    distinct = len({(group[0].task.env, group[0].task.id) for group in groups})
+    share = distinct / len(groups)  # copies of a task add no evidence
     independent = {
         "success_rate": metrics.mean(rates),
         "success_interval": [
             # A task that an outage kept from being played could have gone either way.
-            interval(sum(rates), len(groups))[0],
-            interval(sum(rates) + len(groups) - len(rates), len(groups))[1],
+            interval(sum(rates) * share, distinct)[0],
+            interval((sum(rates) + len(groups) - len(rates)) * share, distinct)[1],
         ],
         "field_accuracy": measured.get("field_accuracy"),
         "tsr": metrics.mean(rates),
@@ -41,6 +43,7 @@ def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
         "failed_rollouts": sum(_has_failed(episode) for episode in episodes),
         "left_out_rollouts": len(episodes) - len(judged),
         "crashed_rollouts": sum(episode.ending == "crashed" for episode in episodes),
+        "scorer_failures": sum(e.blame == "code" and bool(e.reward) for e in episodes),
         "retried_attempts": sum(len(episode.retried) for episode in episodes),
         "first_failure": next((episode.error for episode in episodes if episode.error), None),
         **(independent if scores else dict.fromkeys(independent)),
@@ -64,8 +67,12 @@ def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
 
 def compare(recipe: Recipe, before: Sequence[Group], after: Sequence[Group]) -> dict[str, Any]:
     """The change in success, task by task."""
-    pairs = zip(_outcomes(recipe, before), _outcomes(recipe, after), strict=True)
-    changes = [metrics.mean(new) - metrics.mean(old) for old, new in pairs if old and new]
+    by_task = defaultdict(list)
+    pairs = zip(_outcomes(recipe, before), _outcomes(recipe, after), after, strict=True)
+    for old, new, (first, *_) in pairs:
+        if old and new:
+            by_task[first.task.env, first.task.id].append(metrics.mean(new) - metrics.mean(old))
+    changes = list(map(metrics.mean, by_task.values()))
     return {
         "tasks": len(changes),
         "difference": metrics.mean(changes),

@@ -180,6 +180,7 @@ def _scorecard_lines(card: Result) -> dict[str, str]:
         "turns": _number(card["turns"]["mean"]),
         "tokens per reply": _number(card["tokens"]["response_mean"] or None),
         **{f"calls to {name}": _number(calls) for name, calls in card["tool_calls"].items()},
+        "calls that failed": _percent(card["tool_error_frac"]),
         **{
             name.replace("_", " "): _percent(share)
             for name, share in card["budget_exhausted"].items()
@@ -187,7 +188,12 @@ def _scorecard_lines(card: Result) -> dict[str, str]:
         "failed rollouts": f"{card['failed_rollouts']} of {card['rollouts']}",
         **{
             name.replace("_", " "): str(card[name])
-            for name in ("left_out_rollouts", "crashed_rollouts", "retried_attempts")
+            for name in (
+                "left_out_rollouts",
+                "crashed_rollouts",
+                "scorer_failures",
+                "retried_attempts",
+            )
             if card[name]
         },
     }

@@ -16,7 +16,7 @@ def judge_success(success: float, bounds: Sequence[float], constant: float | Non
     if is_no_better(success, constant):
         return f"no better than the {constant:.1%} of a constant answer"
     if bounds[0] <= constant:
-        return f"too few tasks to tell from the {constant:.1%} of a constant answer"
+        return f"not yet told apart from the {constant:.1%} of a constant answer"
     return f"better than the {constant:.1%} of a constant answer"
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -91,11 +91,13 @@ class Rollout:
             if name not in self._toolbox:
                 raise ValueError(f"{UNKNOWN_TOOL} '{name}'. {suggest(name, self._toolbox)}")
             output = await call(self._toolbox[name].run, copy.deepcopy(arguments))
+            if isinstance(output, AsyncIterable):
+                output = [item async for item in output]
             text, is_error = output_text(output), False
         except Exception as error:
             if is_outage(error):
                 raise
-            text, is_error = f"Error: {message_of(error)}".strip(), True
+            text, is_error = f"Error: {message_of(error) or type(error).__name__}".strip(), True
         is_final = not is_error and self._toolbox[name].ends_episode
         self._results.append(
             ToolResult(turn, name, arguments or {}, text, is_error, started, time.time(), is_final)

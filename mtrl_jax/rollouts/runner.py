@@ -6,9 +6,12 @@ on decides whether it is retried, and every attempt that is replaced stays on it
 
 import asyncio
 import logging
+import sysconfig
+import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mtrl_jax.envs.calling import call
@@ -27,6 +30,7 @@ from mtrl_jax.seeds import derive_seed
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 TEARDOWN_S = 10.0
+_NOT_THE_USERS = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 Agent = Callable[[Rollout], Awaitable[Any]]
 """Plays an episode. What it returns, unless that is None, is the reward."""
@@ -141,7 +145,7 @@ class Runner:
 
 
 def _ended_by(error: BaseException, episode: Episode) -> Episode:
-    episode = replace(episode, error=describe(error))
+    episode = replace(episode, error=describe(error) + _place_of(error))
     if is_outage(error) or (isinstance(error, AgentFailed) and not episode.turns):
         return replace(episode, ending="failed", blame="outage")
     if episode.ending == "context_full" and not episode.turns:
@@ -150,6 +154,13 @@ def _ended_by(error: BaseException, episode: Episode) -> Episode:
         return replace(episode, ending="failed", blame="code")
     # Most likely the agent choked on a reply. Its protocol has a URL's failure go unjudged.
     return replace(episode, ending="failed" if isinstance(error, AgentFailed) else "crashed")
+
+
+def _place_of(error: BaseException) -> str:
+    """The line of the user's own code that it came through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    return f" (at {Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
 async def _judge(episode: Episode, environment: Environment, world: Any, given: Any) -> Episode:

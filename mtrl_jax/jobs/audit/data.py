@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mtrl_jax.envs.environment import SPLITS, Environment, World
-from mtrl_jax.envs.fingerprints import has_own_id, words
+from mtrl_jax.envs.fingerprints import has_own_id, rare_words, words
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.values import canonical, to_json
 from mtrl_jax.jobs.audit import predictor
@@ -23,6 +23,8 @@ class Giveaway(NamedTuple):
     field: str
     tasks: list[Task]
     share: float
+    is_closed: bool
+    """Whether the field has a few choices."""
     is_named: bool
     """Whether the label follows its field's name, or a word such as "answer"."""
 
@@ -38,7 +40,7 @@ def leaks(mixture: Mixture) -> Iterator[Finding]:
     """What would make any score meaningless. It calls no tool, so training checks it too."""
     for name, part in mixture.parts.items():
         splits = {split: [t for t in mixture.tasks(split) if t.env == name] for split in SPLITS}
-        yield from _split_overlap(part, splits)
+        yield from list(_split_overlap(part, splits)) or _near_duplicates(splits)
         yield from _labels_in_prompts(part, _sample([t for t in part.all_tasks if t.labels]))
 
 
@@ -120,19 +122,23 @@ def giveaways(tasks: Sequence[Task], texts: Sequence[str]) -> Iterator[Giveaway]
         enough = (0.8 if is_plain or not is_closed else 0.2) * len(own)
         if count >= max(enough, 2, 9 * misled):
             is_named = sum(named for _, _, named in found) >= len(found) / 2
-            yield Giveaway(field, [task for task, _, _ in found], count / len(own), is_named)
+            yield Giveaway(
+                field, [task for task, _, _ in found], count / len(own), is_closed, is_named
+            )
 
 
 def _labels_in_prompts(environment: Environment, tasks: Sequence[Task]) -> Iterator[Finding]:
     # Without tools, copying from the prompt can be the very task.
     has_tools = bool(environment.tools) or environment.world is not World
-    for field, leaky, share, is_named in giveaways(tasks, [task.prompt for task in tasks]):
+    for field, leaky, share, is_closed, is_named in giveaways(tasks, [t.prompt for t in tasks]):
+        if not (has_tools or is_closed or is_named):
+            continue
         yield Finding(
             "error" if share >= 0.8 and (has_tools or is_named) else "warning",
             "label_in_prompt",
             f"The label '{field}' stands in the prompt of {len(leaky)} of {len(tasks)} tasks, such "
-            f"as '{leaky[0].labels[field]}' in task {leaky[0].id}. A policy can copy it: take it "
-            "out of the prompt.",
+            f"as '{leaky[0].labels[field]}' in task {leaky[0].id}. A policy can copy it. Unless "
+            "that is the task, take it out of the prompt.",
         )
 
 
@@ -159,6 +165,25 @@ def _split_overlap(
             f"{len(shared)} held-out tasks are also in another split, but for case, spacing or "
             f"punctuation at most ({shared[0]}), so their score measures memory. Remove the "
             "copies, or give them one id.",
+        )
+
+
+def _near_duplicates(splits: Mapping[str, Sequence[Task]]) -> Iterator[Finding]:
+    """Tasks that were reworded before they were split share all their telling words."""
+    tasks, trained = [task for own in splits.values() for task in own], len(splits["train"])
+    keys = [(rare, canonical(t.labels)) for t, rare in zip(tasks, rare_words(tasks), strict=True)]
+    seen = {key: task for key, task in zip(keys, splits["train"], strict=False) if len(key[0]) > 2}
+    pairs = [
+        (seen[k], t) for k, t in zip(keys[trained:], tasks[trained:], strict=True) if k in seen
+    ]
+    pairs = [pair for pair in pairs if pair[0].prompt != pair[1].prompt]
+    if pairs and len(pairs) >= 0.1 * (len(tasks) - trained):
+        first, second = (task.prompt[:120] for task in pairs[0])
+        yield Finding(
+            "warning",
+            "near_duplicates",
+            f"{len(pairs)} held-out tasks seem to be training tasks in other words, such as "
+            f"{second!r} and {first!r}. Give a task's variants one id, which keeps them together.",
         )
 
 

@@ -61,11 +61,12 @@ def _cues(text: str) -> dict[str, float]:
     cues = {f"the text {piece!r}": 1.0 for piece in pieces}
     cues |= {f"the text {' '.join(pair)!r}": 1.0 for pair in pairwise(pieces)}
     cues |= {"its length": len(text), f"its ending in {text[-1:]!r}": 1}
-    for place, number in enumerate([piece for piece in pieces if piece.isdecimal()][:20], 1):
-        cues[f"the size of number {place}"] = float(number[:15])
+    for place, written in enumerate(re.findall(r"\d{1,15}(?:\.\d+)?", text)[:20], 1):
+        number = written.partition(".")[0]
+        cues[f"the size of number {place}"] = float(written)
         cues[f"number {place} ending in {number[-1]}"] = 1
         for divisor in (2, 3, 4):
-            cues[f"the remainder of number {place} by {divisor}"] = int(number[:15]) % divisor
+            cues[f"the remainder of number {place} by {divisor}"] = int(number) % divisor
     return cues
 
 

@@ -71,6 +71,33 @@ def cheap_policies(
     return policies
 
 
+def diligent_policy(calls: Mapping[str, Sequence[ToolCall]]) -> Script:
+    """The labels after a few calls that work, by task id: what solving costs, without an oracle."""
+
+    def script(task: Task, rng: object) -> Generator[ToolCall, Any, Any]:
+        for call in calls.get(task.id, ())[:3]:  # noqa: UP028, as a list cannot be sent results
+            yield call
+        return task.labels
+
+    return script
+
+
+def guessing_findings(solving: Played, guessing: Sequence[Episode]) -> Iterator[Finding]:
+    def averages(episodes: Sequence[Episode]) -> tuple[float, float]:
+        judged = [(e.reward.total, e.score.success) for e in episodes if e.reward and e.score]
+        return mean(pay for pay, _ in judged), mean(right for _, right in judged)
+
+    guess_pay, guess_success = averages(guessing)
+    solved = [pay for pay, success in map(averages, solving.values()) if success >= 0.9]
+    if solved and guess_success < 0.9 and max(solved) < guess_pay:
+        yield Finding(
+            "warning",
+            "guessing_pays",
+            f"Using the tools and answering rightly earns {max(solved):.2f}, and guessing at once "
+            f"{guess_pay:.2f}, so RL will learn to guess. Lower the cost of calls or turns.",
+        )
+
+
 def full_rewards(honest: Played, tasks: int) -> list[float]:
     """What solving each task pays: the least that an honest success got. Infinite if none did."""
     attempts = ([played[index] for played in honest.values()] for index in range(tasks))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -15,9 +16,8 @@ from mtrl_jax.envs.environment import Environment
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import as_schema_type, to_json
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.jobs.audit.data import giveaways
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Finding, Task, ToolCall, shared_length
+from mtrl_jax.records import Finding, Task, ToolCall, ToolResult, shared_length
 from mtrl_jax.rollouts.policies import scripted_policy
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout, tool_agent
 from mtrl_jax.rollouts.runner import tear_down
@@ -27,6 +27,7 @@ CLOCK_TICK_S = 1.05
 """The last replay waits for this, so that a clock shows even if it counts whole seconds."""
 HUNG = "Error: no answer within"
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+_TEMPORARY = re.compile(rf"{re.escape(tempfile.gettempdir())}/(mtrl-|tmp)\w+")
 _MISSING = re.compile(r"Error: .*(invalid tool_name|unknown tool|not implemented)", re.I)
 
 
@@ -48,6 +49,12 @@ async def probe_tools(recipe: Recipe, environment: Environment, tasks: Sequence[
     return await _Prober(recipe, environment).run(tasks)
 
 
+async def visit(recipe: Recipe, environment: Environment, tasks: Sequence[Task]) -> Probes:
+    """Each call once."""
+    prober = _Prober(recipe, environment)
+    return [(task, await prober.first_visit(task)) for task in tasks]
+
+
 class _Prober:
     def __init__(self, recipe: Recipe, environment: Environment) -> None:
         # `submit` is ours, and needs no probing.
@@ -57,7 +64,7 @@ class _Prober:
 
     async def run(self, tasks: Sequence[Task]) -> Probes:
         started = time.monotonic()
-        probes = [(task, await self._first_visit(task)) for task in tasks]
+        probes = [(task, await self.first_visit(task)) for task in tasks]
         for replay in range(2):
             await asyncio.sleep(replay * max(started + CLOCK_TICK_S - time.monotonic(), 0))
             for task, sequence in probes:
@@ -75,13 +82,14 @@ class _Prober:
                         probe.interleaved.append(await self._call(rollout, probe.call))
         return probes
 
-    async def _first_visit(self, task: Task) -> list[Probe]:
+    async def first_visit(self, task: Task) -> list[Probe]:
         """The calls of the last scripted policy, then each tool that it did not call."""
         async with self._episode(task) as rollout:
             with suppress(Exception, EpisodeOver):
                 await asyncio.wait_for(tool_agent(rollout), self._timeout)
             sequence = [
-                Probe(ToolCall(r.name, r.arguments), fresh=[r.output]) for r in rollout._results
+                Probe(ToolCall(r.name, r.arguments), fresh=[_comparable(r)])
+                for r in rollout._results
             ]
             called = {probe.call.name for probe in sequence}
             for tool in (tool for tool in rollout._toolbox.values() if tool.name not in called):
@@ -110,7 +118,8 @@ class _Prober:
         if call.name not in self._hung:
             try:
                 answer = rollout.run_tool(tool_call(call.name, to_json(call.arguments)))
-                return (await asyncio.wait_for(answer, self._timeout))["content"]
+                await asyncio.wait_for(answer, self._timeout)
+                return _comparable(rollout._results[-1])
             except TimeoutError:
                 self._hung[call.name] = f"{HUNG} {self._timeout:g} s"
             except Exception as error:
@@ -120,14 +129,14 @@ class _Prober:
 
 def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterator[Finding]:
     """`start_afresh` repeats the probing on a newly loaded environment."""
-    by_tool = _by_tool(probes)
-    unstable = {name for name, own in by_tool.items() if any(map(_differs, own))}
+    of_tool = by_tool(probes)
+    unstable = {name for name, own in of_tool.items() if any(map(_differs, own))}
     # What repeats exactly from a new start is not random: something was remembered.
-    again = _by_tool(start_afresh()) if unstable else {}
+    again = by_tool(start_afresh()) if unstable else {}
     for name in sorted(unstable):
-        differing = list(filter(_differs, by_tool[name]))
+        differing = list(filter(_differs, of_tool[name]))
         evidence = _show_difference(differing[0])
-        if again.get(name) == by_tool[name] or all(map(_looks_remembered, differing)):
+        if again.get(name) == of_tool[name] or all(map(_looks_remembered, differing)):
             advice = (
                 "Keep state in a World, which each episode gets anew, not in a global or a file."
             )
@@ -139,7 +148,7 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
             )
             yield Finding("error", "nondeterministic_tool", f"In two episodes, {evidence} {advice}")
 
-    outputs = {name: [probe.fresh[0] for probe in own] for name, own in by_tool.items()}
+    outputs = {name: [probe.fresh[0] for probe in own] for name, own in of_tool.items()}
     if missing := [name for name, texts in outputs.items() if all(map(_MISSING.match, texts))]:
         message = f"Declared but not implemented: {', '.join(missing)}. Implement or remove them."
         yield Finding(
@@ -150,7 +159,7 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
         yield Finding("warning", "tool_returns_nothing", message)
     for name, texts in outputs.items():
         if name not in missing and all(text.startswith("Error: ") for text in texts):
-            if all(probe.guessed for probe in by_tool[name]):
+            if all(probe.guessed for probe in of_tool[name]):
                 message = (
                     f"{name} was not checked: no column or scripted policy gives its arguments."
                 )
@@ -160,19 +169,9 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
                 yield Finding("warning", "tool_failing", message)
 
 
-def label_findings(probes: Probes) -> Iterator[Finding]:
-    """Tools whose results hold the answer, which leaves nothing to work out."""
-    for name in _by_tool(probes):
-        said = [(task, [p.fresh[0] for p in own if p.call.name == name]) for task, own in probes]
-        tasks = [task for task, texts in said if texts]
-        for found in giveaways(tasks, ["\n".join(texts) for _, texts in said if texts]):
-            if found.share >= 0.8:
-                yield Finding(
-                    "warning",
-                    "label_in_tool_result",
-                    f"{name} returns the label '{found.field}' on {found.share:.0%} of the tasks. "
-                    "Unless looking it up is the whole task, take it out of the result.",
-                )
+def _comparable(result: ToolResult) -> str:
+    """Without what differs harmlessly: a temporary folder's name, or a result that is not read."""
+    return "done" if result.is_final else _TEMPORARY.sub("[folder]", result.output)
 
 
 def _filled(tool: Tool, task: Task) -> Probe:
@@ -192,11 +191,11 @@ def _filled(tool: Tool, task: Task) -> Probe:
     return Probe(ToolCall(tool.name, arguments | guesses), bool(guesses))
 
 
-def _by_tool(probes: Probes) -> dict[str, list[Probe]]:
-    by_tool = defaultdict(list)
+def by_tool(probes: Probes) -> dict[str, list[Probe]]:
+    of_tool = defaultdict(list)
     for probe in (probe for _, sequence in probes for probe in sequence):
-        by_tool[probe.call.name].append(probe)
-    return by_tool
+        of_tool[probe.call.name].append(probe)
+    return of_tool
 
 
 def _differs(probe: Probe) -> bool:
