@@ -6,39 +6,39 @@ from dataclasses import replace
 from mtrl_jax import Environment, Task, load_environment, required_steps
 
 RULES = """\
-You answer requests to renew a library loan.
-1. Look up the loan.
-2. If it has been renewed twice or more, the verdict is return.
-3. Otherwise you must look up the book: if nobody is waiting for it, the verdict is renew, \
-and if anybody is, the verdict is recall."""
-REQUESTS = ("Can I keep loan {} longer?", "Please renew loan {}.", "I need more time on loan {}.")
+You triage alerts from machines.
+1. Look up the alert.
+2. If its severity is low, the response is ignore.
+3. If its severity is high, you must look up the machine: with no spare, the response is page, \
+and with one spare or more, the response is ticket."""
+REPORTS = ("Alert {} has just fired.", "What should we do about alert {}?", "Triage alert {}.")
 
 rng = random.Random(0)
-LOANS = {
-    f"L{loan}": {"renewals": rng.choice([0, 0, 1, 1, 2, 3]), "book_id": f"B{book}"}
-    for loan, book in zip(*(rng.sample(range(1000, 10_000), 1000) for _ in "LB"), strict=True)
+ALERTS = {
+    f"E{alert}": {"severity": rng.choice(["low", "high", "high"]), "machine_id": f"M{machine}"}
+    for alert, machine in zip(*(rng.sample(range(1000, 10_000), 1000) for _ in "EM"), strict=True)
 }
-BOOKS = {loan["book_id"]: {"waiting": rng.choice([0, 0, 0, 1, 2, 5])} for loan in LOANS.values()}
+MACHINES = {a["machine_id"]: {"spares": rng.choice([0, 0, 0, 1, 2, 4])} for a in ALERTS.values()}
 
 
-def get_loan(loan_id: str) -> dict:
-    """How often a loan has been renewed, and its book."""
-    return LOANS[loan_id]
+def get_alert(alert_id: str) -> dict:
+    """An alert's severity, and its machine."""
+    return ALERTS[alert_id]
 
 
-def get_book(book_id: str) -> dict:
-    """How many readers are waiting for a book."""
-    return BOOKS[book_id]
+def get_machine(machine_id: str) -> dict:
+    """How many spares a machine has."""
+    return MACHINES[machine_id]
 
 
-def verdict(loan):
-    if loan["renewals"] >= 2:
-        return "return"
-    return "recall" if BOOKS[loan["book_id"]]["waiting"] else "renew"
+def response(alert):
+    if alert["severity"] == "low":
+        return "ignore"
+    return "ticket" if MACHINES[alert["machine_id"]]["spares"] else "page"
 
 
-def library_lookups(task):
-    return ["get_loan"] if task.labels["verdict"] == "return" else ["get_loan", "get_book"]
+def alert_lookups(task):
+    return ["get_alert"] if task.labels["response"] == "ignore" else ["get_alert", "get_machine"]
 
 
 def moderation_lookups(task):
@@ -46,12 +46,12 @@ def moderation_lookups(task):
     return ["scan_post", "get_author"] if needs_strikes else ["scan_post"]
 
 
-library = Environment(
-    [Task(rng.choice(REQUESTS).format(i), {"verdict": verdict(loan)}) for i, loan in LOANS.items()],
-    [get_loan, get_book],
+alerts = Environment(
+    [Task(rng.choice(REPORTS).format(i), {"response": response(a)}) for i, a in ALERTS.items()],
+    [get_alert, get_machine],
     instructions=RULES,
 )
-library_with_steps = replace(library, reward=required_steps(library_lookups))
+alerts_with_steps = replace(alerts, reward=required_steps(alert_lookups))
 moderation_with_steps = replace(
     load_environment("moderation"), reward=required_steps(moderation_lookups)
 )

@@ -3,7 +3,7 @@
 `python experiments/reward_alone.py` trains Granite 4.0 350M by the `demo` recipe, with no
 demonstrations. Only the task and the number of steps change, except where a row names another rate
 or shuffles the rewards within each group. `shop` is the README's example, read from that page.
-`library` is in `experiments/procedures.py`, and was written after the recipe's settings were fixed.
+`alerts` is in `experiments/procedures.py`, and was written after the recipe's settings were fixed.
 The settings were chosen on training tasks of `refund`, `shop` and `moderation`.
 
 Success is the independent score on 60 test tasks: decoded greedily, and sampled twice each at
@@ -32,10 +32,10 @@ RUNS = {
     "shop": {"env": "shop"},
     "shop-a_third_of_the_rate": {"env": "shop", "learning_rate": RATE / 3},
     "shop-five_times_the_rate": {"env": "shop", "learning_rate": RATE * 5},
-    "library-required_steps": {"env": "procedures.py:library_with_steps", "max_steps": 20},
-    "library-outcome_alone": {"env": "procedures.py:library", "max_steps": 20},
-    "moderation-required_steps": {"env": "procedures.py:moderation_with_steps", "max_steps": 26},
-    "moderation-outcome_alone": {"env": "moderation", "max_steps": 26},
+    "alerts-required_steps": {"env": "procedures.py:alerts_with_steps", "max_steps": 20},
+    "alerts-outcome_alone": {"env": "procedures.py:alerts", "max_steps": 20},
+    "moderation-required_steps": {"env": "procedures.py:moderation_with_steps", "max_steps": 30},
+    "moderation-outcome_alone": {"env": "moderation", "max_steps": 30},
 }
 
 

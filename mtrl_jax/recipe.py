@@ -113,6 +113,7 @@ class Recipe(BaseModel):
     loss_aggregation: Literal["token_mean", "episode_mean", "token_sum"] = "token_mean"
     kl_coef: NonNegativeFloat = 0.0
     entropy_coef: NonNegativeFloat = 0.0
+    exploration_coef: NonNegativeFloat = 0.0
     learning_rate: NonNegativeFloat = 4e-5
     max_update_kl: NonNegativeFloat = 0.01
     adam_beta1: Beta = 0.9

@@ -1,5 +1,6 @@
 """The small records that every layer passes around."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -147,6 +148,8 @@ class Trajectory:
     rewards: Sequence[float]
     lapses: Sequence[int] = ()
     """The turns that drew a reminder to submit."""
+    answer_start: float = math.inf
+    """How many of the last turn's tokens come before its answer, if it gives one."""
 
 
 @dataclass(frozen=True)
@@ -197,10 +200,10 @@ class Episode:
         messages = self.turns[turn].messages
         return messages[shared_length(seen, messages) :]
 
-    def trajectory(self, lapses: Sequence[int] = ()) -> Trajectory:
+    def trajectory(self, lapses: Sequence[int] = (), answer_start: float = math.inf) -> Trajectory:
         if self.reward is None:
             return Trajectory((), ())
-        return Trajectory(self.samples, self.reward.per_turn(len(self.turns)), lapses)
+        return Trajectory(self.samples, self.reward.per_turn(len(self.turns)), lapses, answer_start)
 
 
 Group = Sequence[Episode]

@@ -13,7 +13,9 @@ RATIOS = np.array([0.5, 1.0, 1.5, 5.0])
 
 def loss_and_gradient(objective, logprobs, weights, advantage=1.0, reference=0.0):
     zeros = jnp.zeros(len(logprobs))
-    targets = Targets(zeros, zeros, zeros, zeros + advantage, jnp.array(weights), zeros + reference)
+    targets = Targets(
+        zeros, zeros, zeros, zeros + advantage, jnp.array(weights), zeros + reference, zeros
+    )
     loss, gradient = jax.value_and_grad(lambda x: objective(x, zeros + 3, targets)[0])(
         jnp.array(logprobs)
     )
@@ -67,3 +69,10 @@ def test_kl_and_entropy_terms():
     assert loss == pytest.approx(2 * (np.exp(0.5) - 1.5))
     loss, _ = loss_and_gradient(Objective(entropy_coef=0.5), [-1.0], [1.0], advantage=0.0)
     assert loss == -1.5
+
+
+def test_exploration_pays_for_entropy_where_it_is_marked_up_to_a_nat():
+    zeros = jnp.zeros(3)
+    targets = Targets(zeros, zeros, zeros, zeros, zeros + 1, zeros, jnp.array([1.0, 1.0, 0.0]))
+    loss, _ = Objective(exploration_coef=2.0)(zeros, jnp.array([0.25, 3.0, 0.5]), targets)
+    assert loss == pytest.approx(-2 * (0.25 + 1))

@@ -84,3 +84,12 @@ def test_skipped_episodes_stay_in_the_denominator():
 
     batch = build_batch(Recipe(group_size=2, global_batch_size=2), [group(1, 0), group(1, 1)])
     assert [sequence.targets.weight.tolist() for sequence in batch.trained] == [[1 / 8] * 2] * 2
+
+
+def test_only_the_answers_of_a_group_that_lags_are_explored():
+    turns = [sample([1], [2]), sample([1, 2, 3], [4, 5, 6])]
+    groups = [[Trajectory(turns, [0, r], answer_start=1)] * 2 for r in (1, 0.9, 0)]
+    keys = {"group_size": 2, "global_batch_size": 3, "max_turns": 2}
+    batch = build_batch(Recipe(exploration_coef=1, **keys), groups)
+    assert [s.targets.explored.tolist() for s in batch.trained] == [[0, 0, 1, 1]] * 2
+    assert not build_batch(Recipe(**keys), groups).trained

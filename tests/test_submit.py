@@ -20,6 +20,7 @@ from mtrl_jax import (
 from mtrl_jax.engines.episode_files import write_episodes
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.submit import REMINDER, REQUEST, field_schemas, lapses
+from mtrl_jax.jobs.batch import trajectory_of
 from mtrl_jax.jobs.demonstrations import gather_demonstrations
 from mtrl_jax.jobs.models import settle_answer_format
 from mtrl_jax.recipe import Recipe
@@ -201,3 +202,18 @@ def test_check_accepts_required_steps(is_wrapped):
     reward = required_steps("get_order")
     reward = weighted_reward(answer=(1.0, reward)) if is_wrapped else reward
     assert check("refund", reward=reward, answer_format="tool")["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        (call_text("submit", n=1), ', "arguments": {"n": 1}}\n</tool_call>'),
+        ("So: " + format_answer({"n": 1}), '{"n": 1}</final_output>'),
+        ("No idea.", ""),
+    ],
+)
+def test_exploration_starts_where_the_answer_does(reply, answer):
+    puppet = Puppet.saying(reply)
+    (episode,) = play(Environment([Task("go", {"n": 1})]), puppet, answer_format="tool")
+    start = trajectory_of(episode, puppet.chat).answer_start
+    assert puppet.chat.decode(episode.samples[-1].ids[start:]) == answer

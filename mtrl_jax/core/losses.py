@@ -16,6 +16,8 @@ from mtrl_jax.imports import import_function
 
 Loss = Callable[..., Array]
 SUMS = ("loss", "targets", "clipped", "logprob_gap")
+ENOUGH_NATS = 1.0
+"""A choice among about three tokens. Exploration pays for no more entropy than that."""
 
 
 def importance_sampling(logprobs: Array, sampling_logprobs: Array, advantages: Array) -> Array:
@@ -109,6 +111,7 @@ class Objective:
     clip_high: float | None = struct.field(pytree_node=False, default=None)
     kl_coef: float = struct.field(pytree_node=False, default=0.0)
     entropy_coef: float = struct.field(pytree_node=False, default=0.0)
+    exploration_coef: float = struct.field(pytree_node=False, default=0.0)
 
     def __call__(
         self, logprobs: Array, entropies: Array, targets: Targets
@@ -126,6 +129,8 @@ class Objective:
             losses += self.kl_coef * (_ratio(log_ratio, 0.0) - 1 - log_ratio)
         if self.entropy_coef:
             losses -= self.entropy_coef * entropies
+        if self.exploration_coef:
+            losses -= self.exploration_coef * targets.explored * jnp.minimum(entropies, ENOUGH_NATS)
         losses = jnp.where(self.imitate, -logprobs, losses)
         loss = jnp.where(real, losses * targets.weight, 0.0).sum()
 

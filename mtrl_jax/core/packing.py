@@ -27,6 +27,8 @@ class Targets(NamedTuple):
     advantage: Any
     weight: Any
     reference_logprob: Any
+    explored: Any
+    """1 where `exploration_coef` applies."""
 
     @classmethod
     def join(cls, parts: Sequence["Targets"]) -> "Targets":

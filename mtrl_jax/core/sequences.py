@@ -1,5 +1,6 @@
 """Sequence extension: an episode's turns as few training sequences as their tokens allow."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,14 +25,22 @@ def extend_turns(samples: Sequence[Sample]) -> list[list[int]]:
 
 
 def episode_sequences(
-    samples: Sequence[Sample], advantages: Sequence[float] | np.ndarray, weight: float
+    samples: Sequence[Sample],
+    advantages: Sequence[float] | np.ndarray,
+    weight: float,
+    explore_from: float = math.inf,
 ) -> list[TrainingSequence]:
-    """One episode's sequences. Each sampled token, and nothing else, is a target exactly once."""
-    sequences = []
+    """One episode's sequences. Each sampled token, and nothing else, is a target exactly once.
+
+    The last turn's tokens from `explore_from` on are marked as `explored`.
+    """
+    sequences, starts = [], [*[math.inf] * (len(samples) - 1), explore_from]
     for chain in extend_turns(samples):
         last = samples[chain[-1]]
         tokens = np.array([*last.prompt_ids, *last.ids[:-1]], np.int32)
-        targets = [_turn_targets(samples[turn], advantages[turn], weight) for turn in chain]
+        targets = [
+            _turn_targets(samples[turn], advantages[turn], weight, starts[turn]) for turn in chain
+        ]
         sequences.append(TrainingSequence(tokens, Targets.join(targets)))
     return sequences
 
@@ -45,7 +54,7 @@ def token_weights(aggregation: str, episode_tokens: np.ndarray) -> np.ndarray:
     return np.ones(episode_tokens.shape)
 
 
-def _turn_targets(sample: Sample, advantage: float, weight: float) -> Targets:
+def _turn_targets(sample: Sample, advantage: float, weight: float, explore_from: float) -> Targets:
     count = len(sample.ids)
     return Targets(
         source=np.arange(count, dtype=np.int32) + len(sample.prompt_ids) - 1,
@@ -54,4 +63,5 @@ def _turn_targets(sample: Sample, advantage: float, weight: float) -> Targets:
         advantage=np.full(count, advantage, np.float32),
         weight=np.full(count, weight, np.float32),
         reference_logprob=np.zeros(count, np.float32),
+        explored=(np.arange(count) >= explore_from).astype(np.float32),
     )

@@ -97,7 +97,7 @@ def _episode(entry: dict[str, Any]) -> Episode:
         turns.append(Turn(**stored | {"messages": messages, "sample": sample}))
     was_left_out = entry["ending"] in ("failed", "timed_out")
     return Episode(
-        Task(**entry["task"]),
+        Task(**entry["task"] | {"messages": tuple(entry["task"].get("messages", ()))}),
         tuple(turns),
         tuple(ToolResult(**result) for result in entry["tool_results"]),
         entry["ending"],

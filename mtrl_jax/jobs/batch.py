@@ -1,20 +1,28 @@
 """From a step's trajectories to what the learner trains on."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
+from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.core.advantages import ESTIMATORS, compute_advantages, find_estimator
 from mtrl_jax.core.packing import TrainingSequence
 from mtrl_jax.core.sequences import episode_sequences, token_weights
 from mtrl_jax.engines.movement import UpdateLimit
+from mtrl_jax.envs.answers import OPEN
+from mtrl_jax.envs.submit import lapses
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Trajectory
+from mtrl_jax.records import Episode, Trajectory
 
 MAX_WATCHED_EPISODES = 32
 """An update's KL is measured on this many, which keeps it cheap in a large batch."""
+
+LAG = 0.2
+"""A group lags when its best reward is this share of the batch's range below the batch's best."""
 
 _compiled_advantages = jax.jit(compute_advantages, static_argnums=0)
 
@@ -29,6 +37,14 @@ class Batch:
     trained: list[TrainingSequence]
     """Those that can have a gradient."""
     limit: UpdateLimit
+
+
+def trajectory_of(episode: Episode, chat: ChatFormat) -> Trajectory:
+    """An answer starts after the name of the tool that ended the episode, or after its tag."""
+    opener = next((f'"{result.name}"' for result in episode.tool_results if result.is_final), OPEN)
+    ids = episode.samples[-1].ids if episode.samples else ()
+    start = bisect_left(range(len(ids)), True, key=lambda end: opener in chat.decode(ids[:end]))
+    return episode.trajectory(lapses(episode), start)
 
 
 def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]], version: int = 0) -> Batch:
@@ -60,14 +76,24 @@ def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]], version:
             advantages[g, m, turn] = min(advantages[g, m, turn], 0)
 
     weights = token_weights(recipe.loss_aggregation, counts.sum(-1))
+    is_behind = _lagging_groups(rewards.sum(-1), counts.sum(-1) > 0)
     by_place = {
-        place: episode_sequences(trajectory.samples, advantages[place], weights[place])
+        place: episode_sequences(
+            trajectory.samples,
+            advantages[place],
+            weights[place],
+            trajectory.answer_start
+            if recipe.exploration_coef and is_behind[place[0]]
+            else math.inf,
+        )
         for place, trajectory in members.items()
     }
     sequences = [sequence for own in by_place.values() for sequence in own]
     regularised = recipe.kl_coef or recipe.entropy_coef
     trained = [
-        sequence for sequence in sequences if regularised or sequence.targets.advantage.any()
+        sequence
+        for sequence in sequences
+        if regularised or sequence.targets.advantage.any() or sequence.targets.explored.any()
     ]
     # Groups without a gradient count too: an update can harm the tasks that it did not learn from.
     across_groups = sorted(members, key=lambda place: place[1])
@@ -78,3 +104,11 @@ def build_batch(recipe: Recipe, groups: Sequence[Sequence[Trajectory]], version:
         all(sample.version == version for place in watched for sample in members[place].samples),
     )
     return Batch(advantages[: len(groups)], counts[: len(groups)], sequences, trained, limit)
+
+
+def _lagging_groups(totals: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """[groups, group_size] -> [groups]."""
+    if not present.any():
+        return np.zeros(len(present), bool)
+    best = totals.max(-1, where=present, initial=-np.inf)
+    return best < best.max() - LAG * np.ptp(totals[present])

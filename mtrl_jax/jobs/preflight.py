@@ -178,7 +178,7 @@ def _check_algorithm(recipe: Recipe) -> Objective:
                 trial()
         except Exception as error:
             raise UserError(f"{key} fails on a trial batch. {describe(error)}") from error
-    coefficients = {"kl_coef": recipe.kl_coef, "entropy_coef": recipe.entropy_coef}
+    coefficients = {k: getattr(recipe, k) for k in ("kl_coef", "entropy_coef", "exploration_coef")}
     return Objective(False, loss, **bounds, **coefficients)
 
 

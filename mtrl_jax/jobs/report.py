@@ -126,7 +126,7 @@ def _summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]
 
 def _episodes_to_read(folder: RunFolder, history: History) -> dict[str, Any]:
     """Where reward and score disagree most; or, if they never do, the latest failures."""
-    files = folder.path.glob("episodes/*-*.jsonl")
+    files = [p for kind in ("train", "val") for p in folder.path.glob(f"episodes/{kind}-*.jsonl")]
     paths = heapq.nlargest(SEARCHED_FILES, files, key=lambda path: path.stem.split("-")[::-1])
     low, scale = history.series("rollout/reward/min").min(initial=0), history.reward_scale or 1
 

@@ -20,12 +20,11 @@ from mtrl_jax.engines.episode_files import as_entries, from_entries
 from mtrl_jax.engines.learner import Adam, Learner
 from mtrl_jax.engines.run_folder import RunFolder, new_folder
 from mtrl_jax.engines.tracking import Tracker
-from mtrl_jax.envs.submit import lapses
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError, Terminated, UserError
 from mtrl_jax.jobs import metrics, runtime, warm_start
 from mtrl_jax.jobs.alarms import History, diagnose
-from mtrl_jax.jobs.batch import build_batch
+from mtrl_jax.jobs.batch import build_batch, trajectory_of
 from mtrl_jax.jobs.display import Display
 from mtrl_jax.jobs.models import known_metrics, restore_learner, restore_weights
 from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
@@ -276,7 +275,7 @@ class Training:
 
     def _learn(self, step: int, groups: Sequence[Group]) -> Metrics:
         recipe = self.recipe
-        trajectories = [[e.trajectory(lapses(e)) for e in group] for group in groups]
+        trajectories = [[trajectory_of(e, self.plan.model.chat) for e in group] for group in groups]
         batch = build_batch(recipe, trajectories, step - 1)
         share, kl = (
             [{}, *self.rows][-1].get(f"training/update_{name}", 0.0) for name in ("scale", "kl")

@@ -103,7 +103,7 @@ def add_row_gradient(
             row.targets.source,
             row.targets.label,
             temperature,
-            with_entropy=bool(objective.entropy_coef),
+            with_entropy=bool(objective.entropy_coef or objective.exploration_coef),
         )
         loss, sums = objective(logprobs, entropies, row.targets)
         return loss + (kv * from_beneath).sum(), sums

@@ -9,6 +9,7 @@ lora_alpha: 32
 global_batch_size: 8
 group_size: 16  # finds rare answers, and equal rollouts are computed once
 advantage_method: best_of_group
+exploration_coef: 2  # keeps trying other answers where a group finds no good one
 learning_rate: 5.0e-5  # until the task is nearly solved, max_update_kl sets the step
 adam_beta1: 0.5  # a run this short cannot wait for old momentum to fade
 max_epochs: 100
