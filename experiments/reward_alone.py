@@ -34,8 +34,8 @@ RUNS = {
     "shop-five_times_the_rate": {"env": "shop", "learning_rate": RATE * 5},
     "alerts-required_steps": {"env": "procedures.py:alerts_with_steps", "max_steps": 20},
     "alerts-outcome_alone": {"env": "procedures.py:alerts", "max_steps": 20},
-    "moderation-required_steps": {"env": "procedures.py:moderation_with_steps", "max_steps": 30},
-    "moderation-outcome_alone": {"env": "moderation", "max_steps": 30},
+    "moderation-required_steps": {"env": "procedures.py:moderation_with_steps", "max_steps": 35},
+    "moderation-outcome_alone": {"env": "moderation", "max_steps": 35},
 }
 
 
