@@ -11,7 +11,7 @@ import httpx
 import uvicorn
 from fastapi import FastAPI, Request, Response
 
-from mtrl_jax.web import send
+from mtrl_jax.io.http_client import send
 
 FAULTS = ("crash", "hang", "disconnect", "report twice")
 app, numbers, played = FastAPI(), itertools.count(), Counter()

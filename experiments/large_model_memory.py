@@ -11,15 +11,15 @@ import jax
 import numpy as np
 from random_model import CONFIGS
 
-from mtrl_jax.core.losses import Objective
-from mtrl_jax.core.packing import pack
-from mtrl_jax.core.sequences import episode_sequences
-from mtrl_jax.engines.learner import ACCELERATOR_TILING
+from mtrl_jax.algorithms.losses import Objective
+from mtrl_jax.algorithms.packing import pack
+from mtrl_jax.algorithms.sequences import episode_sequences
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.placement import Placement
-from mtrl_jax.model.rows import add_row_gradient, empty_totals, pad_row
 from mtrl_jax.model.transformer import initial_weights, split_trainable
 from mtrl_jax.records import Sample
+from mtrl_jax.training.learner import ACCELERATOR_TILING
+from mtrl_jax.training.rows import add_row_gradient, empty_totals, pad_row
 
 ROW, TRUNK = 4096, 8192
 

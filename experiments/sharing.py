@@ -6,9 +6,9 @@ The learner's counts come from the real packer. They are the same on any hardwar
 import numpy as np
 from workload import LIKE_CUSTOMER_SERVICE, W
 
-from mtrl_jax.core.packing import all_rows, pack
-from mtrl_jax.core.prefix_tree import sort_key, tree_size
-from mtrl_jax.core.sequences import episode_sequences
+from mtrl_jax.algorithms.packing import all_rows, pack
+from mtrl_jax.algorithms.prefix_tree import sort_key, tree_size
+from mtrl_jax.algorithms.sequences import episode_sequences
 from mtrl_jax.records import Sample
 
 WORKLOADS = {"W": W, "like customer_service": LIKE_CUSTOMER_SERVICE}

@@ -136,7 +136,7 @@ if __name__ == "__main__":
     else:
         # This process must leave a GPU's memory to the two sides.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        from mtrl_jax.jobs.runtime import fastest_dtype
+        from mtrl_jax.model.runtime import fastest_dtype
 
         dtype = options.dtype or fastest_dtype()
         ours = in_own_process("--side", "mtrl_jax", "--dtype", dtype)

@@ -94,7 +94,7 @@ def reward(token_ids):
 
 def chat_format():
     from mtrl_jax.chat.format import ChatFormat
-    from mtrl_jax.jobs.hub import find_model
+    from mtrl_jax.model.hub import find_model
 
     return ChatFormat.load(find_model(MODEL)[0])
 
@@ -107,7 +107,7 @@ def time_steps(work, steps, **keys):
     import jax
 
     from mtrl_jax import Environment, read_episodes, train
-    from mtrl_jax.engines.sampler.batcher import Sampler
+    from mtrl_jax.sampling.sampler import Sampler
 
     system, tasks, result = work.texts(chat_format())
 
@@ -134,7 +134,7 @@ def time_steps(work, steps, **keys):
         "max_update_kl": 0,  # TRL makes no such forward pass
         "mlflow_experiment": None,
     }
-    endless = patch("mtrl_jax.jobs.models.Sampler", lambda c, _, *rest: Sampler(c, (), *rest))
+    endless = patch("mtrl_jax.training.policy.Sampler", lambda c, _, *rest: Sampler(c, (), *rest))
     with tempfile.TemporaryDirectory() as folder, endless:
         started = time.monotonic()
         rows = train(recipe | keys, f"{folder}/run").metrics[1:]

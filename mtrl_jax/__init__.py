@@ -8,9 +8,9 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "core.advantages": ("compute_advantages",),
-    "core.losses": ("token_losses",),
-    "engines.episode_files": ("read_episodes",),
+    "algorithms.advantages": ("compute_advantages",),
+    "algorithms.losses": ("token_losses",),
+    "runs.episodes": ("read_episodes",),
     "envs.answers": ("exact_score", "field_reward", "format_answer", "parse_answer"),
     "envs.environment": ("Environment", "World"),
     "envs.mixture": ("load_environment",),

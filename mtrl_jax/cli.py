@@ -158,8 +158,7 @@ def main() -> None:
 
 
 def _train_with_others(job: Callable[[], dict[str, Any]], as_json: bool, *place: Any) -> None:
-    from mtrl_jax.engines import hosts
-    from mtrl_jax.jobs import runtime
+    from mtrl_jax.model import hosts, runtime
 
     runtime.prepare()
     hosts.join(*place)

@@ -19,8 +19,8 @@ from pydantic import (
 )
 
 from mtrl_jax.errors import UserError, suggest
-from mtrl_jax.files import MEGABYTE, read_text
-from mtrl_jax.imports import reference_to
+from mtrl_jax.io.files import MEGABYTE, read_text
+from mtrl_jax.io.user_code import reference_to
 from mtrl_jax.records import Sampling
 from mtrl_jax.redaction import hide_secrets
 

@@ -19,15 +19,24 @@ from transformers import PreTrainedTokenizerFast
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError
-from mtrl_jax.jobs.hub import find_model
-from mtrl_jax.jobs.scratch import TEMPLATE
+from mtrl_jax.model.hub import find_model
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sample
-from mtrl_jax.rollouts.policies import ModelPolicy
-from mtrl_jax.rollouts.service import Rollouts, find_agent
+from mtrl_jax.rollouts.collector import Rollouts, find_agent
+from mtrl_jax.rollouts.responders import ModelResponder
+from mtrl_jax.training.scratch import TEMPLATE
 
 ROOT = Path(__file__).parents[1]
 GRANITE = "ibm-granite/granite-4.0-350m"
+QWEN3_LIKE = """{{ (tools or '') | tojson }}
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+{%- set answered = messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}
+{{- m.content.split('</think>')[-1].lstrip() if answered else m.content }}
+{%- for c in m.tool_calls or [] %}
+{{- '<tool_call>\\n{"name": "' + c.function.name + '", "arguments": ' }}
+{{- c.function.arguments | tojson + '}\\n</tool_call>' }}{% endfor %}
+{{- '<|im_end|>\\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
 
 def downloaded(hub_name):
@@ -55,7 +64,7 @@ class Puppet:
     def __init__(self, speak, template=TEMPLATE, window=100_000, delay=0.0):
         self.chat = ChatFormat(byte_tokenizer(template), as_in_format_1=template is None)
         self.speak, self.delay, self.version, self.asked = speak, delay, 0, []
-        self.policy = ModelPolicy(self.chat, self, window)
+        self.policy = ModelResponder(self.chat, self, window)
 
     @classmethod
     def saying(cls, *replies, **options):

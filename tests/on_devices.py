@@ -14,14 +14,14 @@ import jax
 import numpy as np
 from random_models import SMALL, as_sequences, flat, random_episodes, random_weights
 
-from mtrl_jax.core.losses import Objective
-from mtrl_jax.engines import hosts
-from mtrl_jax.engines.checkpoints import Checkpoints
-from mtrl_jax.engines.learner import Adam, Learner
-from mtrl_jax.engines.sampler import decoder
-from mtrl_jax.engines.sampler.batcher import Sampler
+from mtrl_jax.algorithms.losses import Objective
+from mtrl_jax.model import hosts
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
+from mtrl_jax.runs.checkpoints import Checkpoints
+from mtrl_jax.sampling import decoder
+from mtrl_jax.sampling.sampler import Sampler
+from mtrl_jax.training.learner import Adam, Learner
 
 
 def exercise(placement):

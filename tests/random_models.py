@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from mtrl_jax.core.sequences import episode_sequences
+from mtrl_jax.algorithms.sequences import episode_sequences
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.transformer import forward, initial_weights, output_embedding
 from mtrl_jax.records import Sample

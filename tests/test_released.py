@@ -10,9 +10,9 @@ import yaml
 
 import mtrl_jax
 from mtrl_jax.cli import mtrl
-from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.jobs.preflight import resumed_recipe
 from mtrl_jax.recipe import BUILT_IN, is_built_in, load_recipe
+from mtrl_jax.runs.folder import RunFolder
 
 RELEASED = Path(__file__).parent / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())

@@ -7,11 +7,11 @@ import pytest
 from helpers import Puppet, call_text, completion, http_server, play
 
 from mtrl_jax import Environment, Task, UserError, judge_reward, record_tools, train
-from mtrl_jax.engines import hosts
-from mtrl_jax.engines.episode_files import as_entries, from_entries
-from mtrl_jax.jobs.display import Display
+from mtrl_jax.io.display import Display
+from mtrl_jax.model import hosts
 from mtrl_jax.records import Finding
 from mtrl_jax.redaction import hide_secrets
+from mtrl_jax.runs.episodes import as_entries, from_entries
 
 URL = "http://bob:hunter2@host/x?api_key=abc123"
 TASK = Task("go", {"n": 1})

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from mtrl_jax.chat.messages import call_arguments, tool_call
 from mtrl_jax.chat.tool_formats import FORMATS, ToolFormat, before_any
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.files import read_json_object
+from mtrl_jax.io.files import read_json_object
 from mtrl_jax.records import Message, ToolSchema
 
 PLAIN_TEMPLATE = (

@@ -9,7 +9,7 @@ from mtrl_jax.chat.messages import clean_messages
 from mtrl_jax.envs.tables import Table, column_key, read_table
 from mtrl_jax.envs.values import parse_cell
 from mtrl_jax.errors import UserError
-from mtrl_jax.files import read_text
+from mtrl_jax.io.files import read_text
 from mtrl_jax.records import Message, Task
 
 OWN_NAMES = ("prompt", "messages")

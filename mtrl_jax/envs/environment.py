@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
+from mtrl_jax.algorithms.seeds import derive_seed
 from mtrl_jax.envs import submit
 from mtrl_jax.envs.answers import SUBMIT, answer_request, exact_score, field_reward
 from mtrl_jax.envs.tools import Tool, as_tool
 from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.records import Episode, Finding, Message, Task
-from mtrl_jax.seeds import derive_seed
 
 SPLITS = ("train", "val", "test")
 

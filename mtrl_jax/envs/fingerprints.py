@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from mtrl_jax.algorithms.seeds import derive_seed
 from mtrl_jax.records import Task
-from mtrl_jax.seeds import derive_seed
 
 TEMPLATE_SHARE = 0.2
 """A word in more of the prompts than this is their template's, and tells no task from another."""

@@ -10,6 +10,7 @@ from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
+from mtrl_jax.algorithms.seeds import derive_seed
 from mtrl_jax.envs.answers import format_answer
 from mtrl_jax.envs.builtin import BUILT_IN
 from mtrl_jax.envs.datasets import read_prompts
@@ -17,10 +18,9 @@ from mtrl_jax.envs.environment import SPLITS, Environment
 from mtrl_jax.envs.sop import licence_findings, load_sop
 from mtrl_jax.envs.submit import field_schemas
 from mtrl_jax.errors import UserError, describe, suggest
-from mtrl_jax.imports import import_function, import_object
+from mtrl_jax.io.user_code import import_function, import_object
 from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
 from mtrl_jax.records import Task
-from mtrl_jax.seeds import derive_seed
 
 
 class Mixture:

@@ -2,7 +2,7 @@
 
 import errno
 
-from mtrl_jax.web import is_outage_status
+from mtrl_jax.io.http_client import is_outage_status
 
 # By name, so that each client library's count without being imported.
 _KINDS = {

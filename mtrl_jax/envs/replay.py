@@ -15,7 +15,7 @@ from mtrl_jax.envs.tables import column_key
 from mtrl_jax.envs.tools import Tool, as_tool
 from mtrl_jax.envs.values import canonical, parse_cell, to_json
 from mtrl_jax.errors import UserError, message_of
-from mtrl_jax.files import read_json_lines, read_json_object
+from mtrl_jax.io.files import read_json_lines, read_json_object
 from mtrl_jax.redaction import hide_secrets
 
 RECORDING_VERSION = 1

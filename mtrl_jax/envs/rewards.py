@@ -10,8 +10,8 @@ from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.values import canonical, to_json
 from mtrl_jax.envs.verdicts import as_reward
 from mtrl_jax.errors import UserError
+from mtrl_jax.io.http_client import Endpoint
 from mtrl_jax.records import Episode, Reward, Task, ToolCall, ToolResult
-from mtrl_jax.web import Endpoint
 
 Steps = str | ToolCall | Sequence[str | ToolCall]
 STEPS_COMPONENT = "required_steps"

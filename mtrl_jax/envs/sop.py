@@ -17,8 +17,8 @@ from mtrl_jax.envs.tables import column_key, read_header, read_table
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import parse_cell
 from mtrl_jax.errors import UserError, describe, suggest
-from mtrl_jax.files import read_json, read_json_object, read_text
-from mtrl_jax.imports import import_file
+from mtrl_jax.io.files import read_json, read_json_object, read_text
+from mtrl_jax.io.user_code import import_file
 from mtrl_jax.records import Finding, Task, ToolCall
 
 TABLES = ("test_set_with_outputs.csv", "tasks.csv")

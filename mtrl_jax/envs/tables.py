@@ -11,7 +11,7 @@ from typing import Any
 
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
-from mtrl_jax.files import (
+from mtrl_jax.io.files import (
     MAX_FILE_BYTES,
     MEGABYTE,
     read_bytes,

@@ -1,1 +1,1 @@
-"""What the commands do, as Python functions."""
+"""One module for each command, and what only commands need."""

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mtrl_jax.engines.run_folder import RunFolder
+from mtrl_jax.diagnostics import metrics
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import RunError, UserError
-from mtrl_jax.jobs import metrics
-from mtrl_jax.jobs.display import Display
+from mtrl_jax.io.display import Display
+from mtrl_jax.io.http_client import Endpoint, public_part
 from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
 from mtrl_jax.records import Group, Metrics, Sampling, Task
-from mtrl_jax.rollouts.policies import EndpointPolicy
-from mtrl_jax.rollouts.service import Rollouts, find_agent
-from mtrl_jax.web import Endpoint, public_part
+from mtrl_jax.rollouts.collector import Rollouts, find_agent
+from mtrl_jax.rollouts.responders import EndpointResponder
+from mtrl_jax.runs.folder import RunFolder
 
 
 @dataclass
@@ -46,16 +46,16 @@ class Candidate:
             raise UserError("--api-key-variable needs --endpoint.")
         if endpoint or not (model or run):
             raise UserError("Give one of --model, --run and --endpoint.")
-        from mtrl_jax.jobs.models import Subject
+        from mtrl_jax.training.policy import PolicySource
 
-        subject = Subject.open(model, run, checkpoint, keys)
+        subject = PolicySource.open(model, run, checkpoint, keys)
         return cls(subject.name, subject.recipe, subject)
 
     @contextmanager
     def policy(self, at_start: bool = False) -> Iterator[tuple[Any, Any]]:
         """The policy, and its sampler if it has one. `at_start` gives a run's step 0."""
         if self.endpoint:
-            yield EndpointPolicy(self.endpoint), None
+            yield EndpointResponder(self.endpoint), None
             return
         subject = replace(self.subject, steps=[0]) if at_start else self.subject
         with subject.model.sampling(subject.weights()) as pair:

@@ -6,21 +6,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from mtrl_jax.diagnostics import metrics
+from mtrl_jax.diagnostics.audit import baseline, data, results, reward, tools
+from mtrl_jax.diagnostics.scorecard import scorecard
 from mtrl_jax.envs.environment import SPLITS, Script
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
-from mtrl_jax.imports import forget_files
-from mtrl_jax.jobs import metrics
-from mtrl_jax.jobs.audit import baseline, data, results, reward, tools
+from mtrl_jax.io.display import Display
+from mtrl_jax.io.user_code import forget_files
 from mtrl_jax.jobs.candidate import Candidate
-from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.scorecard import scorecard
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Episode, Finding
-from mtrl_jax.rollouts.policies import scripted_policy
+from mtrl_jax.rollouts.collector import Rollouts
+from mtrl_jax.rollouts.responders import scripted_responder
 from mtrl_jax.rollouts.rollout import tool_agent
-from mtrl_jax.rollouts.service import Rollouts
 
 SAMPLED_TASKS = 24
 LEVELS = ("error", "warning", "info")
@@ -190,4 +190,4 @@ class Audit:
 
     def _scripted(self, script: Script) -> Rollouts:
         once = self.recipe.updated(rollout_max_retries=0)
-        return Rollouts(once, self.mixture, scripted_policy(lambda _: script), tool_agent)
+        return Rollouts(once, self.mixture, scripted_responder(lambda _: script), tool_agent)

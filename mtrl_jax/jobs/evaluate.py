@@ -9,22 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mtrl_jax.engines.episode_files import write_episodes
-from mtrl_jax.engines.run_folder import RunFolder, new_folder
-from mtrl_jax.engines.tracking import Tracker
+from mtrl_jax.diagnostics import metrics
+from mtrl_jax.diagnostics.scorecard import compare, scorecard
+from mtrl_jax.diagnostics.verdict import judge_success
 from mtrl_jax.envs.builtin import BUILT_IN
 from mtrl_jax.envs.environment import SPLITS
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.sop import TABLES
 from mtrl_jax.errors import RunError, UserError, suggest
-from mtrl_jax.files import local_path, write_text
-from mtrl_jax.jobs import held_out, metrics
+from mtrl_jax.io.display import Display
+from mtrl_jax.io.files import local_path, write_text
 from mtrl_jax.jobs.candidate import Candidate
-from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.scorecard import compare, scorecard
-from mtrl_jax.jobs.verdict import judge_success
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding, Group, Sampling
+from mtrl_jax.runs.episodes import write_episodes
+from mtrl_jax.runs.folder import RunFolder, new_folder
+from mtrl_jax.runs.tracking import Tracker
+from mtrl_jax.training import held_out
 
 FORMAT_VERSION = 2
 """In version 1, intervals were bootstrapped, and rates left out every failed rollout."""

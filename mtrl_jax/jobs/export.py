@@ -7,13 +7,13 @@ from pathlib import Path
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from mtrl_jax.engines.run_folder import RunFolder
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.files import local_path, read_json_object
-from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import Model, Subject
+from mtrl_jax.io.display import Display
+from mtrl_jax.io.files import local_path, read_json_object
 from mtrl_jax.model.huggingface import merge_lora, save_adapter, save_params
 from mtrl_jax.model.transformer import Weights
+from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.training.policy import Model, PolicySource
 
 
 def export(
@@ -24,7 +24,7 @@ def export(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder. Choose another --out.")
     # Merging into bfloat16 weights would round most of a small update away.
-    subject = Subject.open(None, run, checkpoint, {"compute_dtype": "float32"})
+    subject = PolicySource.open(None, run, checkpoint, {"compute_dtype": "float32"})
     model, weights = subject.model, subject.weights()
     Display().say(f"Exporting {subject.title}.")
     rows = [row for row in RunFolder(run).metrics() if 0 < row["step"] <= subject.step]
@@ -69,7 +69,7 @@ def _write_model(folder: Path, model: Model, weights: Weights) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
 
 
-def _write_generation_config(folder: Path, subject: Subject, spare: Sequence[int]) -> None:
+def _write_generation_config(folder: Path, subject: PolicySource, spare: Sequence[int]) -> None:
     """The sampling of training. The base model's penalties and cuts would make another policy."""
     settings = {
         "do_sample": True,

@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Mapping
 
-from mtrl_jax.core.advantages import find_estimator
-from mtrl_jax.core.losses import find_loss
+from mtrl_jax.algorithms.advantages import find_estimator
+from mtrl_jax.algorithms.losses import find_loss
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError
 from mtrl_jax.recipe import Recipe

@@ -10,24 +10,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtrl_jax.core.advantages import NEED_GROUPS, compute_advantages, find_estimator
-from mtrl_jax.core.losses import Objective, clip_bounds, find_loss, token_losses
-from mtrl_jax.engines.checkpoints import Checkpoints
-from mtrl_jax.engines.run_folder import RunFolder
+from mtrl_jax.algorithms.advantages import NEED_GROUPS, compute_advantages, find_estimator
+from mtrl_jax.algorithms.losses import Objective, clip_bounds, find_loss, token_losses
+from mtrl_jax.diagnostics.audit.data import leaks
+from mtrl_jax.diagnostics.audit.reward import scorer_findings
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.jobs import held_out, scratch, warm_start
-from mtrl_jax.jobs.audit.data import leaks
-from mtrl_jax.jobs.audit.reward import scorer_findings
-from mtrl_jax.jobs.conversation_files import Conversation
-from mtrl_jax.jobs.demonstrations import gather_demonstrations, opening
-from mtrl_jax.jobs.display import Display
+from mtrl_jax.io.display import Display
 from mtrl_jax.jobs.idle_keys import refuse_idle_keys
-from mtrl_jax.jobs.models import Model, choose_steps, settle_answer_format
 from mtrl_jax.recipe import PYTHON_OBJECT, SCRATCH, Recipe, with_current_defaults
 from mtrl_jax.records import Finding
+from mtrl_jax.rollouts.collector import find_agent
 from mtrl_jax.rollouts.runner import Agent
-from mtrl_jax.rollouts.service import find_agent
+from mtrl_jax.runs.checkpoints import Checkpoints
+from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.training import held_out, scratch, warm_start
+from mtrl_jax.training.conversation_files import Conversation
+from mtrl_jax.training.demonstrations import gather_demonstrations, opening
+from mtrl_jax.training.policy import Model, choose_steps, settle_answer_format
 
 RESUME_MAY_CHANGE = (
     *("max_steps", "max_epochs", "val_every", "save_every", "agent", "max_failed_fraction"),

@@ -11,15 +11,15 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from mtrl_jax.engines.episode_files import read_episodes
-from mtrl_jax.engines.run_folder import RunFolder
+from mtrl_jax.diagnostics import stuck
+from mtrl_jax.diagnostics.alarms import History, blind_spots, diagnose
+from mtrl_jax.diagnostics.metrics import best_step, constant_success, flatten, succeeded
+from mtrl_jax.diagnostics.verdict import closing_findings, verdict
 from mtrl_jax.errors import UserError
-from mtrl_jax.files import local_path, write_text
-from mtrl_jax.jobs import stuck
-from mtrl_jax.jobs.alarms import History, blind_spots, diagnose
-from mtrl_jax.jobs.metrics import best_step, constant_success, flatten, succeeded
-from mtrl_jax.jobs.verdict import closing_findings, verdict
+from mtrl_jax.io.files import local_path, write_text
 from mtrl_jax.records import Episode, Finding, Metrics
+from mtrl_jax.runs.episodes import read_episodes
+from mtrl_jax.runs.folder import RunFolder
 
 SHOWN_EPISODES = 5
 SEARCHED_FILES = 8

@@ -10,9 +10,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from mtrl_jax.jobs.alarms import blind_spots
-from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.verdict import verdict
+from mtrl_jax.diagnostics.alarms import blind_spots
+from mtrl_jax.diagnostics.verdict import verdict
+from mtrl_jax.io.display import Display
 from mtrl_jax.records import Finding
 from mtrl_jax.redaction import printable
 

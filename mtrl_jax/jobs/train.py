@@ -14,25 +14,26 @@ from typing import Any
 
 import jax
 
-from mtrl_jax.engines import hosts
-from mtrl_jax.engines.checkpoints import Checkpoints
-from mtrl_jax.engines.episode_files import as_entries, from_entries
-from mtrl_jax.engines.learner import Adam, Learner
-from mtrl_jax.engines.run_folder import RunFolder, new_folder
-from mtrl_jax.engines.tracking import Tracker
+from mtrl_jax.algorithms.batch import build_batch, trajectory_of
+from mtrl_jax.diagnostics import metrics
+from mtrl_jax.diagnostics.alarms import History, diagnose
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError, Terminated, UserError
-from mtrl_jax.jobs import metrics, runtime, warm_start
-from mtrl_jax.jobs.alarms import History, diagnose
-from mtrl_jax.jobs.batch import build_batch, trajectory_of
-from mtrl_jax.jobs.display import Display
-from mtrl_jax.jobs.models import known_metrics, restore_learner, restore_weights
+from mtrl_jax.io.display import Display
 from mtrl_jax.jobs.preflight import Plan, plan_training, resumed_recipe
 from mtrl_jax.jobs.report import report
+from mtrl_jax.model import hosts, runtime
 from mtrl_jax.recipe import Recipe, is_built_in, load_recipe
 from mtrl_jax.records import Finding, Group, Metrics, Task
-from mtrl_jax.rollouts.scheduler import Schedule, Scheduler, is_flat
-from mtrl_jax.rollouts.service import Rollouts, require_verdicts
+from mtrl_jax.rollouts.collector import Rollouts, require_verdicts
+from mtrl_jax.runs.checkpoints import Checkpoints
+from mtrl_jax.runs.episodes import as_entries, from_entries
+from mtrl_jax.runs.folder import RunFolder, new_folder
+from mtrl_jax.runs.tracking import Tracker
+from mtrl_jax.training import warm_start
+from mtrl_jax.training.learner import Adam, Learner
+from mtrl_jax.training.policy import known_metrics, restore_learner, restore_weights
+from mtrl_jax.training.scheduler import Schedule, Scheduler, is_flat
 
 MAX_SKIPPED_IN_A_ROW = 3
 

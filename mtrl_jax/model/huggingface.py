@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from mtrl_jax.errors import UserError
-from mtrl_jax.files import read_json_object
+from mtrl_jax.io.files import read_json_object
 from mtrl_jax.model.config import ModelConfig, read_config
 from mtrl_jax.model.families import ATTENTION, FUSED_MLP, MLP
 from mtrl_jax.model.placement import Placement

@@ -1,1 +1,1 @@
-"""Playing episodes: the recorder, the built-in agent and the scheduler."""
+"""Playing episodes: an agent, its environment, and whatever answers its chat calls."""

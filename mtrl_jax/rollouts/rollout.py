@@ -26,7 +26,7 @@ from mtrl_jax.records import (
     Turn,
 )
 from mtrl_jax.redaction import hide_secrets
-from mtrl_jax.rollouts.policies import ChatCall, ContextFull, Policy
+from mtrl_jax.rollouts.responders import ChatCall, ContextFull, Policy
 from mtrl_jax.rollouts.side_calls import final_turn
 
 UNKNOWN_TOOL = "No tool is named"

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mtrl_jax.algorithms.seeds import derive_seed
 from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.mixture import Mixture
@@ -23,9 +24,8 @@ from mtrl_jax.errors import RunError, describe
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Blame, Episode, Group, Sampling, Score, Task
 from mtrl_jax.redaction import printable
-from mtrl_jax.rollouts.policies import Policy
+from mtrl_jax.rollouts.responders import Policy
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
-from mtrl_jax.seeds import derive_seed
 
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
@@ -42,7 +42,7 @@ class AgentFailed(Exception):
     """An agent behind a URL reported a failure, or answered with one."""
 
 
-class Runner:
+class EpisodeRunner:
     def __init__(self, recipe: Recipe, mixture: Mixture, policy: Policy, agent: Agent) -> None:
         self.recipe, self.mixture, self.policy, self.agent = recipe, mixture, policy, agent
         self.counts = Counter(started=0, finished=0, failed=0, timed_out=0, cancelled=0)

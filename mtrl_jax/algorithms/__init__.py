@@ -1,0 +1,1 @@
+"""The maths of RL: advantages, losses, batches, and their packing into rows."""

@@ -1,1 +1,0 @@
-"""The maths of training: advantages, losses and prefix-tree packing."""

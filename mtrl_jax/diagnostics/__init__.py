@@ -1,0 +1,1 @@
+"""What episodes and metrics say: figures, alarms, audits and reports."""

@@ -1,0 +1,85 @@
+"""Why groups give nothing to learn from, read from their episodes."""
+
+from collections.abc import Sequence
+
+from mtrl_jax.diagnostics import metrics
+from mtrl_jax.recipe import Recipe
+from mtrl_jax.records import Episode, Group, Message
+from mtrl_jax.redaction import printable
+from mtrl_jax.training.scheduler import is_flat
+
+SHOWN_MESSAGES = 8
+SHOWN_CHARACTERS = 240
+
+
+def explain(recipe: Recipe, groups: Sequence[Group]) -> str:
+    """The cause, what to change, and one episode that shows it. Empty if no episode failed."""
+    judged = [[episode for episode in group if episode.reward] for group in groups]
+    stuck = [group for group in judged if is_flat(group)] or judged
+    failures = [e for e in metrics.flatten(stuck) if e.turns and not metrics.succeeded(recipe, e)]
+    if not failures:
+        return ""
+    cause, episode = _cause(recipe, stuck, failures)
+    earned = episode.reward.total if episode.reward else 0
+    heading = f"One such episode, on task {episode.task.id}, with reward {earned:g}:"
+    return "\n".join([cause, heading, *(f"  {line}" for line in transcript(episode))])
+
+
+def transcript(episode: Episode) -> list[str]:
+    """A line for each message after the instructions, cut short enough for a console."""
+    lines = [_line(message) for message in episode.messages if message["role"] != "system"]
+    if len(lines) > SHOWN_MESSAGES:
+        lines[SHOWN_MESSAGES // 2 : -SHOWN_MESSAGES // 2] = ["..."]
+    return lines
+
+
+def _cause(
+    recipe: Recipe, groups: Sequence[Group], failures: Sequence[Episode]
+) -> tuple[str, Episode]:
+    """The first cause that half of the failures show."""
+    unanswered = [e for e in failures if e.score and not e.score.completed]
+    by_tags = recipe.answer_format != "tool" and failures[0].task.labels and not recipe.agent
+    causes = {
+        "Right and wrong episodes of one task earn the same. Make the reward tell them apart.": [
+            episode
+            for group in groups
+            if is_flat(group) and any(metrics.succeeded(recipe, other) for other in group)
+            for episode in group
+            if not metrics.succeeded(recipe, episode)
+        ],
+        "Every tool call fails. Fix the tool, or describe its arguments in its docstring.": [
+            e for e in failures if {r.is_error for r in e.tool_results if not r.is_final} == {True}
+        ],
+        "The context fills up. Raise max_sequence_length, or shorten the tools' results.": [
+            e for e in failures if e.ending == "context_full"
+        ],
+        "The model never answers in <final_output> tags. Use a model that knows tools with "
+        "answer_format=tool, or teach the format with a warm start.": [
+            e for e in unanswered if by_tags and not e.tool_results
+        ],
+        f"Replies are cut off. Raise sampling_max_tokens ({recipe.sampling_max_tokens}).": [
+            e for e in failures if any(turn.truncated for turn in e.turns)
+        ],
+        f"Episodes run out of turns. Unless they loop, raise max_turns ({recipe.max_turns}).": [
+            e for e in failures if e.ending == "turn_cap"
+        ],
+        "The model gives no answer that can be scored. "
+        + ("Set answer_format=tool" if by_tags else "Use a larger model")
+        + ", or teach the format with a warm start.": unanswered,
+    }
+    for cause, showing in causes.items():
+        if len(showing) >= len(failures) / 2:
+            return cause, showing[0]
+    return (
+        "The model never tries what would succeed. Pay for the lookups with required_steps, make "
+        "the instructions plainer, raise group_size, or use a warm start or a larger model.",
+        failures[0],
+    )
+
+
+def _line(message: Message) -> str:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    parts = [message.get("content") or "", *(f"{f['name']}({f['arguments']})" for f in functions)]
+    text = printable(" ".join(" ".join(parts).split()))
+    ellipsis = "..." * (len(text) > SHOWN_CHARACTERS)
+    return f"{message['role']}: {text[:SHOWN_CHARACTERS]}{ellipsis}"

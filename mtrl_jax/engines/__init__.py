@@ -1,1 +1,0 @@
-"""The stateful parts of a run. No engine knows of another."""

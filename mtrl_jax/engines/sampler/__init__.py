@@ -1,1 +1,0 @@
-"""Generation with continuous batching over a shared prefix cache."""

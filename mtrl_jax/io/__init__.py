@@ -1,0 +1,1 @@
+"""Users' files and code, the URLs that they name, and the console."""

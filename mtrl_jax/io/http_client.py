@@ -1,0 +1,173 @@
+"""Posting JSON to the URLs that a user named: agents, reference models and judges."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import ssl
+from functools import cache
+from typing import Any
+
+import httpx
+
+from mtrl_jax.errors import UserError, describe
+from mtrl_jax.io.files import MEGABYTE
+from mtrl_jax.redaction import HIDDEN, hide_secrets
+
+MAX_REPLY_BYTES = 16 * MEGABYTE
+CONNECT_TIMEOUT_S = 10.0
+RETRIES = 4
+FIRST_BACKOFF_S = 0.5
+LONGEST_BACKOFF_S = 60.0
+OPENAI_KEY, OPENAI_URL = "OPENAI_API_KEY", "https://api.openai.com/v1"
+_SAMPLING_FIELDS = ("temperature", "top_p")
+
+
+class Refused(Exception):
+    """An endpoint turned a request down for what it held. Sending it again would not help."""
+
+
+class Unreachable(ConnectionError):
+    """No connection was made."""
+
+
+def check_url(url: str, what: str) -> str:
+    if HIDDEN in url:
+        raise UserError(f"{what} holds a secret, which a run does not store. Give the URL again.")
+    try:
+        parsed = httpx.URL(url.strip())
+    except httpx.InvalidURL as error:
+        raise UserError(f"{what} is not a valid URL: {hide_secrets(str(error))}") from error
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise UserError(f"{what} should be a URL that starts with http:// or https://.")
+    return url.strip()
+
+
+def public_part(url: str) -> str:
+    """Without the password or query, which may be a secret."""
+    return str(httpx.URL(url).copy_with(username=None, password=None, query=None))
+
+
+async def send(url: str, body: Any = None, headers: dict[str, str] | None = None) -> httpx.Response:
+    """POST `body`, or GET without one. The caller's deadline bounds the wait for a reply."""
+    # A connection each: httpx's pool scans all its connections on every event, which is quadratic.
+    client = httpx.AsyncClient(
+        verify=_tls() if url.startswith("https") else False,
+        timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
+        trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1"),  # proxies
+    )
+    method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+    headers = {"Content-Type": "application/json"} | (headers or {})
+    try:
+        async with client, client.stream(method, url, content=content, headers=headers) as reply:
+            received = bytearray()
+            async for chunk in reply.aiter_bytes():
+                received += chunk
+                if len(received) > MAX_REPLY_BYTES:
+                    raise ConnectionError(f"{public_part(url)} sent too large a reply.")
+    except httpx.HTTPError as error:
+        kind = Unreachable if isinstance(error, httpx.ConnectError) else ConnectionError
+        raise kind(f"No reply from {public_part(url)}: {describe(error)}") from error
+    kept = {name: reply.headers[name] for name in ("retry-after",) if name in reply.headers}
+    return httpx.Response(reply.status_code, headers=kept, content=bytes(received))
+
+
+class Endpoint:
+    """An OpenAI-compatible server. `base_url` ends in /v1."""
+
+    def __init__(self, base_url: str, model: str | None, api_key_variable: str | None) -> None:
+        """Unless a variable is named, OPENAI_API_KEY goes only to the server that it is for."""
+        self.url, self.model = check_url(base_url, "The endpoint"), model
+        home = httpx.URL(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+        is_home = (home.scheme, home.netloc) == ((own := httpx.URL(self.url)).scheme, own.netloc)
+        self._key_variable = api_key_variable or (OPENAI_KEY if is_home else "")
+        self.refused_fields: set[str] = set()
+        """Those that the model does not take, as reasoning models refuse a temperature."""
+
+    async def chat(self, **body: Any) -> dict[str, Any]:
+        """The completion. Without a model's name, the server's only model is used."""
+        body = {"model": await self.find_model()} | body
+        while True:
+            sent = _without(body, self.refused_fields)
+            try:
+                reply = await self._request("chat/completions", sent)
+                break
+            except Refused as refusal:
+                self.refused_fields |= _fields_named(str(refusal))
+                if _without(body, self.refused_fields) == sent:
+                    raise
+        try:
+            reply["choices"][0]["message"].keys()
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise ConnectionError(f"{public_part(self.url)} sent no chat completion.") from error
+        return reply
+
+    async def find_model(self) -> str:
+        if self.model is None:
+            names = []
+            with contextlib.suppress(ConnectionError, Refused, TimeoutError, KeyError, TypeError):
+                listing = await asyncio.wait_for(
+                    self._request("models", None, 0), CONNECT_TIMEOUT_S
+                )
+                names = [model["id"] for model in listing["data"]]
+            if len(names) > 1:
+                raise UserError(f"The endpoint has several models. Name one, such as {names[0]}.")
+            self.model = names[0] if names else "default"
+        return self.model
+
+    async def _request(self, path: str, body: Any, retries: int = RETRIES) -> Any:
+        key = os.environ.get(self._key_variable, "").strip()
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        base = httpx.URL(self.url)
+        url = str(base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
+        for attempt in range(retries + 1):
+            wait = FIRST_BACKOFF_S * 2**attempt
+            try:
+                reply = await send(url, body, headers)
+            except ConnectionError as error:
+                if attempt == retries or isinstance(error, Unreachable):
+                    raise
+            else:
+                if attempt == retries or not is_outage_status(reply.status_code):
+                    break
+                with contextlib.suppress(ValueError):
+                    wait = max(0.0, float(reply.headers.get("retry-after", wait)))
+            await asyncio.sleep(min(wait, LONGEST_BACKOFF_S))
+        with contextlib.suppress(ValueError, RecursionError):
+            if reply.is_success:
+                return reply.json()
+        text = hide_secrets(reply.text[:4000].replace(key, HIDDEN) if key else reply.text[:4000])
+        problem = f"{public_part(self.url)} answered {reply.status_code}: {text[:600]}"
+        if reply.status_code in (400, 413, 422):
+            raise Refused(problem)
+        if reply.status_code in (401, 403):
+            fix = self._key_variable or "api_key_variable to the variable that holds its key"
+            problem += f" Set {fix}."
+        if reply.status_code == 404:
+            problem += " Check the model's name, and that the URL ends in /v1."
+        raise ConnectionError(problem)
+
+
+def is_outage_status(status: object) -> bool:
+    return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
+
+
+def _fields_named(refusal: str) -> set[str]:
+    if not re.search(r"(?i)support|permit|allow|unrecogni[sz]ed|unknown|remove", refusal):
+        return set()
+    names = ("max_tokens", "reasoning_content", *_SAMPLING_FIELDS)
+    return {name for name in names if re.search(rf"\b{name}\b", refusal)}
+
+
+def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    kept = {name: value for name, value in body.items() if name not in refused}
+    if "max_tokens" in refused and "max_tokens" in body:
+        kept["max_completion_tokens"] = body["max_tokens"]
+    messages = [{k: v for k, v in m.items() if k not in refused} for m in body["messages"]]
+    return kept | {"messages": messages}
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return httpx.create_ssl_context()

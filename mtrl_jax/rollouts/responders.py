@@ -1,0 +1,214 @@
+"""What answers a chat call: our own model, a model behind a URL, or a script."""
+
+import asyncio
+import json
+import random
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from mtrl_jax.algorithms.seeds import derive_seed
+from mtrl_jax.chat.format import ChatFormat
+from mtrl_jax.chat.messages import clean_messages, reply_key, tool_call
+from mtrl_jax.envs.answers import SUBMIT, format_answer
+from mtrl_jax.envs.environment import Script
+from mtrl_jax.envs.values import to_json
+from mtrl_jax.errors import RunError, UserError, describe
+from mtrl_jax.io.http_client import Endpoint, Refused
+from mtrl_jax.records import Message, Sample, Sampling, Task, ToolCall, ToolChoice, ToolSchema, Turn
+
+MAX_CHARACTERS_PER_TOKEN = 32
+"""Tokenising megabytes only to refuse them would hold up every episode."""
+LONG_PROMPT_CHARACTERS = 100_000
+_TOO_LONG = re.compile(r"(?i)context.(length|window|size)|(prompt|input) is too long|answered 413")
+
+
+class ContextFull(UserError):
+    """The prompt leaves no room for a reply."""
+
+
+@dataclass(frozen=True)
+class ChatCall:
+    messages: Sequence[Message]
+    tools: Sequence[ToolSchema]
+    sampling: Sampling
+    seed: int
+    """The episode's seed."""
+    number: int = 0
+    """How many calls the episode made before this one."""
+    earlier: Sequence[Turn] = ()
+    task: Task = Task("")
+    on_text: Callable[[str], None] | None = None
+    """Receives the settled start of the reply's content as it grows, on any thread."""
+    submits: bool = False
+    """Whether the answer is asked for through the `submit` tool."""
+    choice: ToolChoice = ToolChoice()
+
+
+Policy = Callable[[ChatCall], Awaitable[Turn]]
+
+
+class TokenSource(Protocol):
+    async def generate(
+        self,
+        prompt_ids: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        watch: Any,
+        episode: int,
+        turn: int,
+    ) -> Sample: ...
+
+
+class ModelResponder:
+    """Renders, samples and parses. Every agent's calls to our model come through here."""
+
+    def __init__(self, chat: ChatFormat, sampler: TokenSource, window: int) -> None:
+        self.chat, self.sampler, self.window = chat, sampler, window
+        self.usage = Counter(prefill=0, cached=0, sample=0)
+
+    def token_text(self, token: int) -> str:
+        return self.chat.tokenizer.decode([token])
+
+    async def __call__(self, call: ChatCall) -> Turn:
+        forced = self.chat.start_of_call(call.choice.name) if call.choice.required else []
+        prompt = await self._encode(call) + forced
+        if len(prompt) >= self.window:
+            raise ContextFull(
+                f"The prompt has {len(prompt)} tokens, and max_sequence_length is {self.window}."
+            )
+        cap = min(call.sampling.max_tokens, self.window - len(prompt))
+        has_tools, stop = bool(call.tools), call.sampling.stop
+        if has_tools and not call.choice.parallel:
+            stop = [*stop, *self.chat.tool_format.ends]
+
+        def meets_stop(ids: Sequence[int]) -> bool:
+            return bool(stop) and any(map(self.chat.decode([*forced, *ids]).__contains__, stop))
+
+        def watch(ids: Sequence[int]) -> bool:
+            if call.on_text:
+                call.on_text(self.chat.settled_content([*forced, *ids], has_tools, stop))
+            return meets_stop(ids)
+
+        seed = derive_seed(call.seed, call.number)
+        try:
+            sample = await self.sampler.generate(
+                prompt, replace(call.sampling, max_tokens=cap), seed, watch, call.seed, call.number
+            )
+        except Exception as error:  # ours, so that it is not held against the policy
+            raise RunError(f"The sampler failed. {describe(error)}") from error
+        cached = sample.cached_tokens
+        self.usage.update(prefill=len(prompt) - cached, cached=cached, sample=len(sample.ids))
+        reply = self.chat.parse_reply([*forced, *sample.ids], has_tools, stop)
+        if not call.choice.parallel:
+            del reply.get("tool_calls", [])[1:]
+        for index, requested in enumerate(reply.get("tool_calls", ())):
+            requested["id"] = f"call_{derive_seed(seed, index):x}"
+        truncated = sample.ids[-1] not in self.chat.stop_ids and not meets_stop(sample.ids)
+        counts = [len(prompt), len(sample.ids)]
+        return Turn(call.messages, reply, truncated, sample, counts, forced_ids=forced)
+
+    async def _encode(self, call: ChatCall) -> list[int]:
+        characters = len(json.dumps([call.messages, call.tools], ensure_ascii=False, default=str))
+        if characters > MAX_CHARACTERS_PER_TOKEN * self.window:
+            raise ContextFull(f"The prompt is far longer than max_sequence_length ({self.window}).")
+        asked = call.messages, call.tools, _sampled_ids(call)
+        if characters > LONG_PROMPT_CHARACTERS:
+            return await asyncio.to_thread(self.chat.encode_prompt, *asked)
+        return self.chat.encode_prompt(*asked)
+
+
+class EndpointResponder:
+    """A reference model. Its turns hold no tokens, so they can be scored but not trained on."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.usage = Counter(prefill=0, cached=0, sample=0)
+
+    async def __aenter__(self) -> None:
+        await self.endpoint.find_model()
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def __call__(self, call: ChatCall) -> Turn:
+        optional: dict[str, Any] = {"tools": list(call.tools), "stop": list(call.sampling.stop)}
+        if call.choice.required:
+            named = {"type": "function", "function": {"name": call.choice.name}}
+            optional["tool_choice"] = named if call.choice.name else "required"
+        originals = {reply_key(t.reply): t.original for t in call.earlier if t.original}
+        try:
+            completion = await self.endpoint.chat(
+                messages=[
+                    originals.get(reply_key(m), m) if m["role"] == "assistant" else m
+                    for m in call.messages
+                ],
+                max_tokens=call.sampling.max_tokens,
+                temperature=call.sampling.temperature,
+                **({"top_p": call.sampling.top_p} if call.sampling.top_p < 1 else {}),
+                **(
+                    {} if call.choice.parallel or not call.tools else {"parallel_tool_calls": False}
+                ),
+                **{name: value for name, value in optional.items() if value},
+            )
+        except Refused as refusal:
+            if _TOO_LONG.search(str(refusal)):
+                raise ContextFull(str(refusal)) from refusal
+            raise
+        choice, usage = completion["choices"][0], completion.get("usage") or {}
+        original = {name: value for name, value in choice["message"].items() if value}
+        (reply,) = clean_messages([original := original | {"role": "assistant"}])
+        original = {"content": ""} | original
+        counts = [int(usage.get(f"{part}_tokens") or 0) for part in ("prompt", "completion")]
+        self.usage.update(prefill=counts[0], sample=counts[1])
+        truncated = choice.get("finish_reason") == "length"
+        turn = Turn(call.messages, reply, truncated, None, counts if usage else ())
+        return turn if original == reply else replace(turn, original=original)
+
+
+def scripted_responder(script_for: Callable[[Task], Script]) -> Policy:
+    """A script as a policy. It is run again from the start for each call, so it keeps no state."""
+
+    async def reply(call: ChatCall) -> Turn:
+        steps = script_for(call.task)(call.task, random.Random(call.seed))
+        roles = [message["role"] for message in call.messages]
+        heard = [call.messages[i + 1] for i, role in enumerate(roles[:-1]) if role == "assistant"]
+        action: Any = steps
+        try:
+            for result in [None, *map(_parsed, heard)] if isinstance(steps, Generator) else ():
+                action = steps.send(result)
+        except StopIteration as stop:
+            action = stop.value
+        if call.submits and isinstance(action, Mapping):
+            action = ToolCall(SUBMIT, to_json(action))
+        return Turn(call.messages, _as_message(action, f"call_{len(heard)}"))
+
+    return reply
+
+
+def _sampled_ids(call: ChatCall) -> dict[int, Sequence[int]]:
+    """For each assistant message that we wrote ourselves, the ids that it was sampled as."""
+    written: dict[Any, Sequence[int]] = {}
+    for turn in call.earlier:
+        if turn.sample:
+            key = reply_key(turn.reply)
+            written[key] = written[len(turn.messages), key] = [*turn.forced_ids, *turn.sample.ids]
+    replies = {i: reply_key(m) for i, m in enumerate(call.messages) if m["role"] == "assistant"}
+    return {i: written.get((i, key), written[key]) for i, key in replies.items() if key in written}
+
+
+def _parsed(message: Message) -> Any:
+    try:
+        return json.loads(message["content"]) if message["role"] == "tool" else message["content"]
+    except ValueError:
+        return message["content"]
+
+
+def _as_message(action: Any, call_id: str) -> Message:
+    if isinstance(action, ToolCall):
+        calls = [tool_call(action.name, action.arguments, call_id)]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+    text = format_answer(action) if isinstance(action, Mapping) else action
+    return {"role": "assistant", "content": "" if text is None else str(text)}

@@ -1,0 +1,1 @@
+"""What a run stores: its folder, checkpoints, episodes and MLflow's copy."""

@@ -1,0 +1,1 @@
+"""Drawing tokens: what a sampler must do, and the built-in one."""

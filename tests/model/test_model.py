@@ -1,0 +1,138 @@
+import json
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import GRANITE, downloaded
+from random_models import REFERENCE, SHAPE, SMALL, plain_logits, write_reference_model
+
+from mtrl_jax import UserError
+from mtrl_jax.model.config import read_config
+from mtrl_jax.model.huggingface import load_config, load_params, merge_lora
+from mtrl_jax.model.logprobs import target_logprobs
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.sampling.kv_pool import Draws, draw
+
+LLAMA = SHAPE | {"model_type": "llama"}
+HYBRID = {"model_type": "granitemoehybrid"}
+
+
+def logits_from(folder, tokens):
+    config = load_config(folder)
+    weights = {"params": load_params(folder, config, Placement.local(), frozen=True)}
+    return np.asarray(jax.jit(plain_logits, static_argnums=0)(config, weights, np.array(tokens)))
+
+
+def both_sides(hidden, head, temperature=1.0, top_p=1.0, **config):
+    """500 draws from one distribution, with the sampler's and the learner's log-probs."""
+    config, head, hidden = replace(SMALL, **config), jnp.array(head), jnp.array([hidden])
+    rows, uniforms = np.zeros(500, int), np.random.default_rng(0).random((500, 2))
+    draws = Draws(np.array([temperature]), np.array([top_p]), rows, uniforms)
+    tokens, sampled, _ = jax.jit(draw, static_argnums=0)(config, head, hidden, draws)
+    learned, _ = jax.jit(target_logprobs, static_argnums=0)(
+        config, head, hidden, rows, tokens, temperature or 1.0
+    )
+    assert np.asarray(sampled) == pytest.approx(np.asarray(learned), abs=1e-6)
+    return np.asarray(tokens), np.asarray(sampled)
+
+
+@pytest.mark.parametrize(
+    ("name", "shards"),
+    [("llama", 1), ("llama3", 3), ("qwen2", 1), ("qwen3", 2)]
+    + [("granite3", 1), ("granite4", 2), ("granite4_nope", 1)],
+)
+def test_logits_match_transformers(tmp_path, name, shards):
+    reference = write_reference_model(tmp_path, name, shards)
+    logits = logits_from(tmp_path, reference["tokens"])[3::4]
+    assert np.abs(logits - reference["every_fourth_logits"]).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "hub_name"),
+    [("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("granite_350m", GRANITE)],
+)
+def test_logits_of_real_models(name, hub_name):
+    reference = json.loads((REFERENCE / f"{name}.json").read_text())
+    logits = logits_from(downloaded(hub_name), reference["tokens"])[:, ::1000]
+    assert np.abs(logits - reference["every_1000th_logit"]).max() < 1e-3
+
+
+def test_llama3_rope_in_both_layouts():
+    scaling = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
+    scaling["original_max_position_embeddings"] = 8192
+    old = read_config(LLAMA | {"head_dim": 64, "rope_theta": 500000, "rope_scaling": scaling})
+    new = read_config(LLAMA | {"head_dim": 64, "rope_parameters": scaling | {"rope_theta": 500000}})
+    assert old == new
+    assert new.rope_frequencies[-1] == pytest.approx(9.418e-8, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        (HYBRID, "Mamba"),
+        (HYBRID | {"layer_types": ["attention", "mamba"]}, "Mamba"),
+        (HYBRID | {"layer_types": ["full_attention", "linear_attention"]}, "Mamba"),
+        (HYBRID | {"layer_types": ["attention"] * 2, "num_local_experts": 4}, "experts"),
+    ],
+)
+def test_unknown_models_are_refused(change, cause):
+    with pytest.raises(UserError, match=cause):
+        read_config(LLAMA | change)
+
+
+def test_damaged_weights_are_named(tmp_path):
+    write_reference_model(tmp_path, "qwen3", shards=2)
+    (tmp_path / "part-1.safetensors").write_bytes(b"cut")
+    with pytest.raises(UserError, match="part-1.safetensors"):
+        logits_from(tmp_path, [1])
+
+
+def test_a_spare_vocabulary_row_is_never_drawn():
+    tokens, logprobs = both_sides([1.0], [[0.0], [0], [0], [50]], token_count=3)
+    assert set(tokens) == {0, 1, 2}
+    assert logprobs == pytest.approx(np.log(1 / 3))
+
+
+def test_temperature_applies_on_both_sides():
+    tokens, logprobs = both_sides([1.0], [[2.0], [0]], temperature=0.5)
+    assert logprobs[tokens == 0] == pytest.approx(-0.018150, abs=1e-6)
+    assert not both_sides([1.0], [[0.1], [0]], temperature=0.0)[0].any()
+
+
+def test_top_p_cuts_the_tail():
+    tokens, _ = both_sides([1.0], np.log([[0.5], [0.3], [0.2]]), top_p=0.75)
+    assert np.bincount(tokens, minlength=3) / 500 == pytest.approx([0.625, 0.375, 0], abs=0.05)
+
+
+def test_logits_are_float32_when_products_are_bfloat16():
+    tokens, logprobs = both_sides([1.0, 1.0], [[20, 0.0625], [20, 0]], dtype="bfloat16")
+    assert logprobs[tokens == 0] == pytest.approx(-0.66239, abs=1e-5)
+
+
+def test_logits_never_exist_for_a_whole_row():
+    config = replace(SMALL, token_count=151_936)
+
+    def total(hidden, head, targets):
+        return target_logprobs(config, head, hidden, targets, targets, 1.0)[0].sum()
+
+    shapes = ((4096, 256), "float32"), ((151_936, 256), "float32"), ((4096,), "int32")
+    compiled = (
+        jax.jit(jax.grad(total, (0, 1)))
+        .lower(*(jax.ShapeDtypeStruct(*s) for s in shapes))
+        .compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**30
+
+
+def test_merging_an_adapter():
+    adapter = {"A": np.array([[[1.0, 2]]]), "B": np.array([[[3.0], [4]]])}
+    weights = {
+        "params": {"layers": {"q_proj": {"weight": np.eye(2)[None]}}},
+        "lora": {"layers": {"q_proj": adapter}},
+    }
+    merged = merge_lora(replace(SMALL, lora_rank=1, lora_alpha=2), weights)
+    assert merged["layers"]["q_proj"]["weight"].tolist() == [[[7, 12], [8, 17]]]

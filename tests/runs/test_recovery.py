@@ -1,0 +1,135 @@
+"""Damage and mistakes cost no trained weights."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mtrl_jax import UserError, evaluate, export, field_reward, read_episodes, report, train
+from mtrl_jax.diagnostics.metrics import best_step
+from mtrl_jax.jobs import export as export_job
+from mtrl_jax.jobs.summaries import show_train
+from mtrl_jax.recipe import load_recipe
+from mtrl_jax.runs.checkpoints import Checkpoints
+from mtrl_jax.runs.folder import new_folder
+from mtrl_jax.runs.tracking import Tracker
+
+QUIET = {"progress": False, "mlflow_experiment": None}
+
+
+@pytest.fixture
+def run(quick):
+    return train("tiny", "run", progress=False, **quick).out
+
+
+def test_a_resume_without_metrics_goes_on_and_deletes_nothing(run, quick):
+    whole = train("tiny", "whole", progress=False, **quick | {"max_steps": 3}).metrics[-1]
+    (run / "metrics.jsonl").unlink()
+    last = train("tiny", run, resume=True, progress=False, max_steps=3).metrics[-1]
+    assert {"0", "2", "3"} <= set(os.listdir(run / "checkpoints"))
+    assert (last["step"], last["training/loss"]) == (3, whole["training/loss"])
+
+
+def test_damage_is_stepped_over_and_set_aside(run, capsys, caplog):
+    for path in (run / "checkpoints/2").rglob("*"):
+        if path.is_file() and path.parent.name == "d":
+            path.write_bytes(b"damaged")
+    episodes = run / "episodes/train-000001.jsonl"
+    episodes.write_bytes(episodes.read_bytes()[:-50])
+    assert sum(map(len, read_episodes(episodes))) == 31
+    assert "train-000001.jsonl, line 32: not an episode" in caplog.text
+    assert report(run)["runs"][0]["steps"] == 2
+    with pytest.raises(UserError, match="2 is damaged") as caught:
+        export(run, "out", checkpoint=2)
+    assert "\n" not in str(caught.value)
+    assert evaluate("refund", run=run, max_eval_tasks=1, **QUIET)["step"] < 2
+
+    assert train("tiny", run, resume=True).metrics[-1]["step"] == 2
+    assert "Resuming after step 1" in capsys.readouterr().err
+    assert {"2", "train-000002.jsonl"} <= set(os.listdir(run / "set_aside/resume-1"))
+
+
+def test_a_checkpoint_of_other_weights_is_refused(tiny_run):
+    with pytest.raises(UserError, match="another model or LoRA rank"):
+        Checkpoints(tiny_run).restore(0, weights={"lora": {"A": np.zeros(2)}})
+    with pytest.raises(UserError, match="trained with lora_rank=0"):
+        evaluate("refund", run=tiny_run, lora_rank=4, **QUIET)
+
+
+def test_the_best_step_is_by_success_or_else_by_reward_and_the_latest_among_equals():
+    rows = [{"step": n, "val/reward/mean": reward} for n, reward in enumerate([0, 2, 2, 1])]
+    assert best_step(rows, range(4)) == 2
+    assert best_step([row | {"val/success_rate": row["step"] == 1} for row in rows], range(4)) == 1
+
+
+def test_a_full_disk_leaves_no_export(tiny_run, monkeypatch):
+    def fill_disk(folder, _):
+        (folder / "model.safetensors").touch()
+        raise Exception("I/O error: No space left on device")
+
+    monkeypatch.setattr(export_job, "save_params", fill_disk)
+    with pytest.raises(UserError, match="Cannot write .*No space left"):
+        export(tiny_run, "out")
+    assert os.listdir() == []
+
+
+def test_a_copy_of_a_run_gets_its_own_mlflow_run(tmp_path):
+    def mlflow_run(name, known=None):
+        tracker = Tracker(tmp_path / name, "copies", known)
+        tracker.log_params({"a": 1})
+        assert tracker.close() == ""
+        return tracker._client.get_run(tracker.run_id)
+
+    original = mlflow_run("run")
+    assert "version.jax" in original.data.tags
+    known = original.info.run_id
+    assert mlflow_run("run", known).info.run_id == known != mlflow_run("copy", known).info.run_id
+
+
+def test_a_bucket_is_no_folder():
+    with pytest.raises(UserError, match="is a URL"):
+        train("tiny", "gs://bucket/run")
+    assert os.listdir() == []
+
+
+def test_jobs_that_start_at_once_get_a_folder_each():
+    with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(lambda _: stack.enter_context(new_folder("job")), range(8)))) == 8
+    assert os.listdir("runs") == []
+
+
+def test_code_is_stored_by_its_name():
+    recipe = load_recipe({"advantage_method": shutil.copy, "reward": lambda _: 1}).plain()
+    assert (recipe["advantage_method"], recipe["reward"]) == ("shutil:copy", "<Python object>")
+
+
+def test_a_run_that_learned_nothing_says_so_and_why(quick, capsys):
+    Path("broken.py").write_text(
+        "import dataclasses as d, mtrl_jax\n"
+        "env = mtrl_jax.load_environment('refund')\n"
+        "tools = [d.replace(tool, run=lambda _: 1 / 0) for tool in env.tools]\n"
+        "env = d.replace(env, tools=tools, reward=lambda _: 0, score=lambda _: False)\n"
+    )
+    keys = quick | {"max_steps": 1, "global_batch_size": 2}
+    result = train("tiny", "run", progress=False, env="broken.py:env", **keys)
+    found = {finding.code: finding.message for finding in result.findings}
+    assert {"nothing_learned", "tool_errors", "no_better_than_constant"} <= found.keys()
+    assert "Every tool call fails" in found["nothing_learned"]
+    assert 'class="finding clear"' not in Path("run/report.html").read_text()
+    export("run", "out")
+    assert "RL had changed nothing" in capsys.readouterr().err
+
+    passed = [{"step": 1, "code": "token_cap", "message": "Cut off."}]
+    show_train(vars(result) | {"findings": [], "passed_findings": passed})
+    summary = capsys.readouterr().out
+    assert "No alarms" not in summary and "Until step 1, token_cap" in summary
+    assert "success, sampled" in summary and "no better than the" in summary
+
+
+def test_a_reward_that_pays_for_failing_is_named_in_training(quick):
+    result = train("tiny", "run", progress=False, reward=lambda e: -field_reward(e).total, **quick)
+    assert "reward_inverted" in {finding.code for finding in result.findings}

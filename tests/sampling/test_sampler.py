@@ -1,0 +1,191 @@
+import asyncio
+from contextlib import closing
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_models import SMALL, plain_logits, random_weights
+
+from mtrl_jax import RunError
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.records import Sampling
+from mtrl_jax.sampling import decoder
+from mtrl_jax.sampling.sampler import Sampler
+
+CAPACITY = 512
+WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
+full_forward = jax.jit(plain_logits, static_argnums=0)
+
+
+def run(scenario, stop_ids=(), weights=WEIGHTS):
+    with closing(Sampler(SMALL, stop_ids, CAPACITY, Placement.local())) as sampler:
+        sampler.start(weights)
+        return asyncio.run(scenario(sampler))
+
+
+def assert_exact(sample, weights=WEIGHTS, temperature=1.0):
+    tokens = np.array([*sample.prompt_ids, *sample.ids])
+    logits = np.asarray(full_forward(SMALL, weights, np.pad(tokens, (0, CAPACITY - len(tokens)))))
+    logits = logits[len(sample.prompt_ids) - 1 : len(tokens) - 1] / temperature
+    expected = logits[np.arange(len(logits)), sample.ids] - np.log(np.exp(logits).sum(-1))
+    assert sample.logprobs == pytest.approx(expected, abs=2e-4)
+
+
+def conversations(seed):
+    """More tokens than the cache holds, so that some are evicted and some requests wait."""
+    rng = np.random.default_rng(seed)
+    shared = rng.integers(48, size=rng.integers(1, 300)).tolist()
+
+    async def converse(sampler, member):
+        prompt, samples = shared + [member % 3] * 20, []
+        for turn in range(3):
+            samples.append(
+                await sampler.generate(prompt, Sampling(1 + member, 0.8), 3 * member + turn)
+            )
+            prompt = [*prompt, *samples[-1].ids, *[member] * 25]
+        return samples
+
+    async def scenario(sampler):
+        episodes = await asyncio.gather(*(converse(sampler, member) for member in range(8)))
+        return [sample for episode in episodes for sample in episode]
+
+    return scenario
+
+
+@settings(max_examples=6)
+@given(st.integers(0, 10**6))
+def test_cached_decoding_equals_the_full_forward_pass(seed):
+    for sample in run(conversations(seed)):
+        assert_exact(sample, temperature=0.8)
+
+
+def test_the_accelerators_shapes_give_the_same(monkeypatch):
+    monkeypatch.setattr(
+        decoder, "CPU_SHAPES", decoder.ACCELERATOR_SHAPES._replace(tiles={128: 128})
+    )
+    for sample in run(conversations(0)):
+        assert_exact(sample, temperature=0.8)
+
+
+def test_a_shared_prompt_and_earlier_turns_are_computed_once():
+    async def scenario(sampler):
+        prompt = list(range(40)) * 5
+        group = await asyncio.gather(
+            *(sampler.generate(prompt, Sampling(5), seed) for seed in range(8))
+        )
+        assert sampler.decoders[0].tokens_computed <= 200 + 8 * 4
+        assert sum(200 - sample.cached_tokens for sample in group) == 200
+        later = await sampler.generate([*prompt, *group[0].ids, 1, 2], Sampling(1), 0)
+        assert later.cached_tokens == 204
+
+    run(scenario)
+
+
+def test_the_cache_does_not_outlive_the_weights():
+    async def scenario(sampler):
+        first = await sampler.generate([1, 2, 3] * 9, Sampling(6), 0)
+        sampler.publish(OTHER_WEIGHTS, 1)  # while the episode's tool runs
+        return await sampler.generate([*first.prompt_ids, *first.ids, 4], Sampling(6), 1)
+
+    warm = run(scenario)
+    cold = run(
+        lambda sampler: sampler.generate(warm.prompt_ids, Sampling(6), 1), weights=OTHER_WEIGHTS
+    )
+    assert (warm.ids, warm.logprobs, warm.version) == (cold.ids, cold.logprobs, 1)
+    assert_exact(warm, OTHER_WEIGHTS)
+
+
+def test_a_turn_that_spans_an_update_has_the_older_version():
+    async def scenario(sampler):
+        def publish_midway(ids):
+            if len(ids) == 3:
+                sampler.publish(OTHER_WEIGHTS, 1)
+
+        return await sampler.generate([1, 2], Sampling(6), 0, publish_midway)
+
+    sample = run(scenario)
+    assert sample.version == 0
+    assert_exact(
+        type(sample)([1, 2, *sample.ids[:3]], sample.ids[3:], sample.logprobs[3:]), OTHER_WEIGHTS
+    )
+
+
+def test_every_stop_id_stops_and_is_kept():
+    async def scenario(sampler):
+        return await asyncio.gather(
+            *(sampler.generate([1], Sampling(200, 3.0), seed) for seed in range(20))
+        )
+
+    samples = run(scenario, stop_ids={2, 7})
+    assert {sample.ids[-1] for sample in samples} == {2, 7}
+    assert not any({2, 7} & set(sample.ids[:-1]) for sample in samples)
+
+
+def test_nothing_compiles_after_the_start(caplog):
+    async def scenario(sampler):
+        with jax.log_compiles():
+            jax.config.update("jax_log_compiles", True)  # for the sampler's thread
+            try:
+                for count in (1, 9, 40, 150):
+                    sampler.publish(OTHER_WEIGHTS, count)
+                    sampling = Sampling(3, count / 10, 0.9)
+                    await asyncio.gather(
+                        *(sampler.generate([n % 48], sampling, n) for n in range(count))
+                    )
+            finally:
+                jax.config.update("jax_log_compiles", False)
+
+    run(scenario)
+    assert "XLA compilation" not in caplog.text
+
+
+def test_broken_weights_fail_the_request_and_not_the_sampler():
+    async def scenario(sampler):
+        sampler.publish(jax.tree.map(lambda weight: weight * np.nan, WEIGHTS), 1)
+        with pytest.raises(RunError, match="not finite"):
+            await sampler.generate([1, 2], Sampling(3), 0)
+        sampler.publish(WEIGHTS, 2)
+        return await sampler.generate([3, 4], Sampling(3), 0)
+
+    assert_exact(run(scenario))
+
+
+def test_episodes_that_outgrow_the_cache_take_turns_rather_than_evict_each_other():
+    shared, members, turns = [1] * 100, 8, 15
+    playing = set(range(members))
+
+    async def converse(sampler, member):
+        prompt = [*shared, member]
+        for turn in range(turns):
+            sample = await sampler.generate(prompt, Sampling(4), member + 8 * turn, turn=turn)
+            prompt = [*prompt, *sample.ids, *[member] * 6]
+        playing.remove(member)
+        sampler.expect(len(playing))
+        assert_exact(sample)
+
+    async def scenario(sampler):
+        sampler.expect(members)
+        await asyncio.gather(*(converse(sampler, member) for member in range(members)))
+        return sampler.decoders[0].tokens_computed
+
+    distinct = len(shared) + members * turns * 10
+    assert distinct > 2.5 * CAPACITY
+    assert run(scenario) < 1.5 * distinct
+
+
+def test_a_long_prompt_and_an_extreme_temperature_harm_no_neighbour(monkeypatch):
+    monkeypatch.setattr("mtrl_jax.sampling.sampler.LONG_PREFILL", 100)
+
+    async def scenario(sampler):
+        sampler.shares_time = True
+        long = asyncio.ensure_future(sampler.generate([1] * 480, Sampling(1, 2e-38), 0))
+        await asyncio.sleep(0)
+        short = await sampler.generate([2, 3], Sampling(1), 1)
+        return short, long.done(), await long
+
+    short, had_to_wait, long = run(scenario)
+    assert_exact(short)
+    assert_exact(long)
+    assert not had_to_wait

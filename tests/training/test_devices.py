@@ -1,0 +1,97 @@
+from contextlib import ExitStack
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, arguments, background, free_port, wait_until
+from on_devices import exercise, few_shapes
+from random_models import SMALL, as_sequences, flat, random_episodes, random_weights
+
+from mtrl_jax import train
+from mtrl_jax.algorithms.losses import Objective
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.records import Sampling
+from mtrl_jax.runs.checkpoints import Checkpoints
+from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.sampling.decoder import Decoder, Request
+from mtrl_jax.training.learner import Adam, Learner
+
+
+@pytest.mark.parametrize(("processes", "devices"), [(1, 4), (2, 2)])
+def test_several_devices_and_hosts_agree_with_one(tmp_path, monkeypatch, processes, devices):
+    coordinator, env = f"127.0.0.1:{free_port()}", {"JAX_NUM_CPU_DEVICES": str(devices)}
+    with ExitStack() as stack:
+        places = [[coordinator, n] for n in range(processes)] if processes > 1 else [[]]
+        started = [
+            stack.enter_context(background(ROOT / "tests/on_devices.py", tmp_path, *place, env=env))
+            for place in places
+        ]
+        few_shapes(monkeypatch.setattr)
+        learner, gradient, logprobs = exercise(Placement.local())
+        codes = [process.wait() for process in started]
+        assert not any(codes), "\n".join(process.log.read_text() for process in started)
+    for step in (0, 1):  # copied, then sharded
+        theirs = np.load(tmp_path / f"{step}.npz")
+        assert np.abs(theirs["gradient"] - gradient).max() < 1e-5
+        assert np.abs(theirs["logprobs"] - logprobs).max() < 1e-4
+        restored = Checkpoints(tmp_path).restore(
+            step, weights=learner.trainable, optimizer=learner.optimizer_state
+        )
+        assert np.array_equal(flat(restored["weights"]), theirs["weights"])
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_steps_lower_for_accelerators(platform, monkeypatch):
+    monkeypatch.setattr(Placement, "on_cpu", False)
+    config = replace(SMALL, dtype="bfloat16", remat=True)
+    learner = Learner(config, random_weights(config), Adam(), 2048, Placement.local())
+    row = learner._pad(learner.pack(as_sequences(random_episodes(0))), 2048)
+    gradient_inputs = (
+        Objective(),
+        learner.trainable,
+        learner.frozen,
+        np.float32(1),
+        row,
+        *learner._zeros(),
+    )
+
+    decoder = Decoder(config, (), 4096, Placement.local())
+    monkeypatch.setattr(decoder, "_compile", lambda: None)
+    decoder.load(learner.weights, 0)
+    new, _ = decoder._lay_out(*decoder._admit([Request([1, 2, 3], Sampling(1), 0)]))
+
+    steps = {
+        learner._add_gradient: gradient_inputs,
+        decoder._extend_pool: (learner.weights, new, decoder._pool),
+    }
+    for step, inputs in steps.items():
+        exported = jax.export.export(step, platforms=[platform])(*inputs)
+        assert exported.platforms == (platform,)
+        assert "xbf16>" in exported.mlir_module()
+
+
+@pytest.mark.slow
+def test_when_a_process_dies_the_other_stops_and_the_run_resumes(quick):
+    keys = quick | {"max_steps": 500, "max_steps_off_policy": 1}
+    command = [
+        "-m",
+        "mtrl_jax",
+        "train",
+        "tiny",
+        "--out",
+        "run",
+        *arguments(keys),
+        "--processes",
+        2,
+    ]
+    command += ["--coordinator", f"127.0.0.1:{free_port()}", "--process-id"]
+    with background(*command, 0) as leader, background(*command, 1) as follower:
+        wait_until(lambda: len(RunFolder("run").metrics()) > 3, leader)
+        follower.kill()
+        assert leader.wait(120) != 0
+    assert "step" not in follower.log.read_text()
+    last = len(RunFolder("run").metrics())
+    rows = train("tiny", "run", resume=True, max_steps=last, progress=False).metrics
+    assert [row["step"] for row in rows] == list(range(last + 1))
+    assert {row["training/num_trajectories"] for row in rows[1:]} == {32}
