@@ -11,10 +11,14 @@ import httpx
 import uvicorn
 from fastapi import FastAPI, Request, Response
 
-from mtrl_jax.io.http_client import send
-
 FAULTS = ("crash", "hang", "disconnect", "report twice")
 app, numbers, played = FastAPI(), itertools.count(), Counter()
+
+
+async def send(url, body):
+    # A client each, since httpx's pool is slow with many connections.
+    async with httpx.AsyncClient(verify=False, trust_env=False, timeout=None) as client:
+        await client.post(url, json=body)
 
 
 @app.get("/played")

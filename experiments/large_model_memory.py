@@ -11,15 +11,14 @@ import jax
 import numpy as np
 from random_model import CONFIGS
 
-from mtrl_jax.algorithms.losses import Objective
+from mtrl_jax import Batch, Objective
 from mtrl_jax.algorithms.packing import pack
-from mtrl_jax.algorithms.sequences import episode_sequences
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import initial_weights, split_trainable
 from mtrl_jax.records import Sample
-from mtrl_jax.training.learner import ACCELERATOR_TILING
-from mtrl_jax.training.rows import add_row_gradient, empty_totals, pad_row
+from mtrl_jax.training.passes import ACCELERATOR_TILING
+from mtrl_jax.training.rows import add_row_gradient, empty_totals, empty_trunk, pad_row, pad_targets
 
 ROW, TRUNK = 4096, 8192
 
@@ -47,18 +46,14 @@ def gigabytes_per_device(lora_rank):
         jax.eval_shape(lambda: initial_weights(config, jax.random.key(0)))
     )
     trainable, frozen = placed(trainable), placed(jax.tree.map(as_loaded, frozen))
-    trunk, totals = placed(
-        jax.eval_shape(lambda w: empty_totals(config, TRUNK, w, np.float32(0)), trainable)
-    )
-    (row,) = pack(episode_sequences([Sample([0], [0], [0.0])], [1], 1), ROW)
-    inputs = (
-        Objective(),
-        trainable,
-        frozen,
-        np.float32(1),
-        pad_row(row, ROW, TRUNK, *ACCELERATOR_TILING),
-    )
-    step = placement.jit(add_row_gradient, config, donate=(6,))
+    zero = np.float32(0)
+    trunk = placed(jax.eval_shape(lambda: empty_trunk(config, TRUNK, zero)))
+    totals = placed(jax.eval_shape(empty_totals, trainable, trunk, zero))
+    batch = Batch.of_samples([[Sample([0], [0], [0.0])]])
+    (row,) = pack(batch.sequences, ROW)
+    padded = pad_row(row, ROW, TRUNK, *ACCELERATOR_TILING), pad_targets(row, ROW, batch.tokens)
+    inputs = trainable, frozen, np.float32(1), *padded
+    step = placement.jit(add_row_gradient, config, Objective(), False, donate=(6,))
     memory = step.lower(*inputs, trunk, totals).compile().memory_analysis()
     moments = sum(8 * np.prod(s.sharding.shard_shape(s.shape)) for s in jax.tree.leaves(trainable))
     sizes = {

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from workload import LIKE_CUSTOMER_SERVICE, print_result, time_steps
 
-from mtrl_jax.recipe import load_recipe
+from mtrl_jax import load_recipe
 
 if __name__ == "__main__":
     recipe = load_recipe("qwen3-4b")

@@ -19,8 +19,7 @@ from pathlib import Path
 
 from study import HERE, Study, panels, percent, plot
 
-from mtrl_jax import export, load_environment, read_episodes
-from mtrl_jax.recipe import load_recipe
+from mtrl_jax import export, load_environment, load_recipe, read_episodes
 
 TEST_TASKS = 60
 DEMO = load_recipe("demo")

@@ -8,7 +8,7 @@ from workload import LIKE_CUSTOMER_SERVICE, W
 
 from mtrl_jax.algorithms.packing import all_rows, pack
 from mtrl_jax.algorithms.prefix_tree import sort_key, tree_size
-from mtrl_jax.algorithms.sequences import episode_sequences
+from mtrl_jax.algorithms.sequences import training_sequences
 from mtrl_jax.records import Sample
 
 WORKLOADS = {"W": W, "like customer_service": LIKE_CUSTOMER_SERVICE}
@@ -32,8 +32,8 @@ def episodes(work):
 
 for name, work in WORKLOADS.items():
     played = list(episodes(work))
-    turns = [episode_sequences([turn], [1], 1)[0] for samples in played for turn in samples]
-    extended = [episode_sequences(samples, np.ones(len(samples)), 1)[0] for samples in played]
+    turns = training_sequences([[turn] for samples in played for turn in samples])
+    extended = training_sequences(played)
     counts = {
         "each turn alone": sum(len(sequence.tokens) for sequence in turns),
         "with sequence extension": sum(len(sequence.tokens) for sequence in extended),

@@ -10,7 +10,6 @@ import tempfile
 import time
 import zlib
 from dataclasses import dataclass
-from unittest.mock import patch
 
 MODEL = os.environ.get("WORKLOAD_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LAYERS, WIDTH, LORA_RANK = 30, 576, 32
@@ -100,14 +99,10 @@ def chat_format():
 
 
 def time_steps(work, steps, **keys):
-    """Medians through `train`, without the first step, which compiles, unless it is the only one.
-
-    The sampler ignores the end-of-turn token, so that every turn has its full length.
-    """
+    """Medians through `train`, without the first step, which compiles, if there are others."""
     import jax
 
     from mtrl_jax import Environment, read_episodes, train
-    from mtrl_jax.sampling.sampler import Sampler
 
     system, tasks, result = work.texts(chat_format())
 
@@ -127,6 +122,7 @@ def time_steps(work, steps, **keys):
         "global_batch_size": work.tasks,
         "group_size": work.group_size,
         "sampling_max_tokens": work.reply_tokens,
+        "sampling_ignore_eos": True,  # so that every turn has its full length
         "max_turns": work.turns,
         "max_steps": steps,
         "max_epochs": steps,
@@ -134,8 +130,7 @@ def time_steps(work, steps, **keys):
         "max_update_kl": 0,  # TRL makes no such forward pass
         "mlflow_experiment": None,
     }
-    endless = patch("mtrl_jax.training.policy.Sampler", lambda c, _, *rest: Sampler(c, (), *rest))
-    with tempfile.TemporaryDirectory() as folder, endless:
+    with tempfile.TemporaryDirectory() as folder:
         started = time.monotonic()
         rows = train(recipe | keys, f"{folder}/run").metrics[1:]
         elapsed = time.monotonic() - started

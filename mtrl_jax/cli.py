@@ -76,6 +76,24 @@ def train(
         sys.exit(int(_finish("train", as_json, job)["is_stuck"]))
 
 
+@mtrl.command()
+@click.argument("recipe")
+@_overrides
+@click.option("--vary", multiple=True, metavar="KEY=A,B", help="A key's values. Repeat for a grid.")
+@click.option("--seeds", type=click.IntRange(1), default=1, show_default=True, help="How many.")
+@click.option("--out", metavar="DIR", required=True, help="A new folder, or that of this sweep.")
+@_json
+def sweep(
+    recipe: str, overrides: tuple[str, ...], vary: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
+    """Train every combination on several seeds, and compare them. Exits with 1 if a run fails."""
+    from mtrl_jax.recipe import parse_varied
+
+    keys, options["vary"] = _keys(overrides), parse_varied(vary)
+    result = _finish("sweep", as_json, lambda: mtrl_jax.sweep(recipe, **options, **keys))
+    sys.exit(int(any(row["failures"] for row in result["rows"])))
+
+
 @mtrl.command("eval")
 @click.argument("env")
 @_overrides
@@ -117,6 +135,18 @@ def check(env: str, overrides: tuple[str, ...], as_json: bool, **options: Any) -
 def report(runs: tuple[str, ...], out: str | None, as_json: bool) -> None:
     """Diagnose runs, and write one HTML page."""
     _finish("report", as_json, lambda: mtrl_jax.report(*runs, out=out))
+
+
+@mtrl.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--step", type=int, help="[default: the last; with --task, all]")
+@click.option("--split", help="train, val, val_sampled or val_greedy.  [default: train]")
+@click.option("--failed", is_flag=True, help="Only those that did not succeed.")
+@click.option("--task", metavar="ID", help="Only those of this task.")
+@_json
+def episodes(as_json: bool, **options: Any) -> None:
+    """Read the transcripts of a run or an evaluation."""
+    _finish("episodes", as_json, lambda: mtrl_jax.episodes(**options))
 
 
 @mtrl.command()

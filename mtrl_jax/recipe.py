@@ -1,26 +1,18 @@
 """A job's settings: flat keys from a YAML file, with overrides."""
 
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import yaml
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-)
+from pydantic import ValidationError
 
+from mtrl_jax import settings
 from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.io.files import MEGABYTE, read_text
-from mtrl_jax.io.user_code import reference_to
+from mtrl_jax.io.user_code import PYTHON_OBJECT, reference_to
+from mtrl_jax.io.yaml_text import parse_yaml
 from mtrl_jax.records import Sampling
 from mtrl_jax.redaction import hide_secrets
 
@@ -35,126 +27,48 @@ VERSION_1_DEFAULTS = {
 BUILT_IN = {path.stem: path for path in (Path(__file__).parent / "recipes").glob("*.yaml")}
 SCRATCH = "scratch"
 """The `model_name_or_path` of a small new model."""
-PYTHON_OBJECT = "<Python object>"
-"""What a saved recipe holds for a value that was passed from Python and has no name."""
-
-_PATH_KEYS = (
-    *("model_name_or_path", "env", "agent", "dataset", "reward", "scorer", "replay_file"),
-    *("advantage_method", "loss_fn", "warm_start_file", "warm_start_from", "validation_dataset"),
-)
 
 
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return [value] if isinstance(value, int) else value
-
-
-Share = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Code = str | Callable[..., Any]
-
-
-class Recipe(BaseModel):
-    """docs/reference.md describes each key."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=()
-    )
+class Recipe(
+    settings.LoggingSettings,
+    settings.ValidationSettings,
+    settings.RolloutSettings,
+    settings.OptimizerSettings,
+    settings.LossSettings,
+    settings.BatchSettings,
+    settings.ScheduleSettings,
+    settings.WarmStartSettings,
+    settings.TaskSettings,
+    settings.ModelSettings,
+):
+    """All the settings at once, so that it can stand for any one of them."""
 
     format_version: int = FORMAT_VERSION
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-
-    model_name_or_path: str | None = None
-    model_revision: str | None = None
-    lora_rank: NonNegativeInt = 32
-    lora_alpha: PositiveFloat = 64
-    compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    parallelism: Literal["data", "sharded"] = "data"
-    max_sequence_length: PositiveInt | None = None
-    kv_cache_tokens: PositiveInt | None = None
-    micro_batch_tokens: Annotated[int, Field(ge=64, multiple_of=64)] = 1024
-
-    env: Any = None
-    agent: Code | list[str] | None = None
-    dataset: str | None = None
-    validation_dataset: str | None = None
-    reward: Code | None = None
-    scorer: Code | None = None
-    answer_format: Literal["auto", "tool", "tags"] = "auto"
-    replay_file: str | None = None
-    split_seed: NonNegativeInt = 0
-    val_fraction: Share = 0.15
-    test_fraction: Share = 0.15
-    has_training_permission: bool = False
-    accepted_findings: Annotated[list[str], BeforeValidator(_as_list)] = []
-
-    warm_start_from: str | None = None
-    warm_start_demonstrations: NonNegativeInt = 0
-    warm_start_policy: Code | None = None
-    warm_start_tool_order: Annotated[list[str], BeforeValidator(_as_list)] = []
-    warm_start_file: str | None = None
-    warm_start_epochs: PositiveInt = 1
-    warm_start_batch_size: PositiveInt = 8
-    warm_start_learning_rate: PositiveFloat = 1e-3
-
-    global_batch_size: PositiveInt = 128
-    group_size: PositiveInt = 8
-    task_order: Literal["stratified", "shuffled"] = "stratified"
-    max_epochs: PositiveInt = 1
-    max_steps: NonNegativeInt = 50
-    max_steps_without_signal: NonNegativeInt = 3
-    advantage_method: Code = "group_based"
-    advantage_normalization: bool = True
-    gamma: Share = 1.0
-    loss_fn: Code = "ppo"
-    clip_low_threshold: Share | None = None
-    clip_high_threshold: Annotated[float, Field(ge=1)] | None = None
-    loss_aggregation: Literal["token_mean", "episode_mean", "token_sum"] = "token_mean"
-    kl_coef: NonNegativeFloat = 0.0
-    entropy_coef: NonNegativeFloat = 0.0
-    exploration_coef: NonNegativeFloat = 0.0
-    learning_rate: NonNegativeFloat = 4e-5
-    max_update_kl: NonNegativeFloat = 0.01
-    adam_beta1: Beta = 0.9
-    adam_beta2: Beta = 0.95
-    adam_eps: PositiveFloat = 1e-8
-    adam_weight_decay: NonNegativeFloat = 0.0
-    adam_grad_clip_norm: NonNegativeFloat = 1.0
-
-    temperature: NonNegativeFloat = 1.0
-    sampling_top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    sampling_max_tokens: PositiveInt = 4096
-    max_turns: PositiveInt = 30
-    rollout_max_concurrency: PositiveInt = 96
-    rollout_timeout: PositiveFloat = 600.0
-    rollout_max_retries: NonNegativeInt = 3
-    max_failed_fraction: Share = 0.5
-    max_steps_off_policy: NonNegativeInt = 3
-    max_group_replacements: NonNegativeInt = 0
-    rollout_server_host: str = "127.0.0.1"
-    rollout_server_port: Annotated[int, Field(ge=0, le=65535)] = 0
-    rollout_server_url: str | None = None
-
-    val_every: NonNegativeInt = 10
-    max_eval_tasks: PositiveInt | None = None
-    eval_group_size: PositiveInt = 1
-    pass_k_values: Annotated[list[PositiveInt], BeforeValidator(_as_list)] = [1, 2, 4, 8, 16, 32]
-    success_threshold: float = 1.0
-    save_every: PositiveInt = 1
-    mlflow_experiment: str | None = "mtrl"
-    traces_per_step: NonNegativeInt = 8
-    prefill_price_per_million: NonNegativeFloat | None = None
-    cached_price_per_million: NonNegativeFloat | None = None
-    sample_price_per_million: NonNegativeFloat | None = None
-    train_price_per_million: NonNegativeFloat | None = None
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.sampling_max_tokens, self.temperature, self.sampling_top_p)
 
     def updated(self, **overrides: Any) -> "Recipe":
         return _validate(dict(self) | _anchor(overrides, Path.cwd()), "")
+
+    def updated_within(self, keys: Mapping[str, Any], *kinds: type[settings.Settings]) -> "Recipe":
+        """For a caller that honours only the keys of these `kinds`."""
+        updated = self.updated(**keys)
+        honoured = {key for kind in kinds for key in kind.model_fields}
+        if idle := sorted(keys.keys() - honoured):
+            raise UserError(f"{idle[0]} would have no effect here. {suggest(idle[0], honoured)}")
+        return updated
+
+    def keys_for_playing(self, env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`, with the resets that a job needs when it plays this run's policy on `env`."""
+        keys = dict.fromkeys(self.keys_with(settings.OF_JOB)) | {"env": env}
+        asked = Recipe().updated(**keys | dict(given))
+        are_same_tasks = (self.dataset or self.env) == (asked.dataset or asked.env)
+        for key in self.keys_with(settings.OF_TASKS):
+            if not are_same_tasks or getattr(self, key) == PYTHON_OBJECT:
+                keys[key] = getattr(asked, key)
+        return keys | dict(given)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return callable(self.loss_fn) or ":" in self.loss_fn
 
     @property
     def decodings(self) -> dict[str, tuple[int, Sampling]]:
@@ -180,7 +94,7 @@ def load_recipe(source: "str | Path | Mapping[str, Any] | Recipe", /, **override
             f"'{source}' is neither a recipe file nor a built-in recipe. "
             + suggest(str(source), BUILT_IN)
         )
-    keys = _parse_yaml(read_text(path, limit=MEGABYTE), str(path))
+    keys = parse_yaml(read_text(path, limit=MEGABYTE), str(path))
     if not isinstance(keys, dict):
         raise UserError(f"{path} should hold lines of the form 'key: value'.")
     keys = _anchor({str(key): value for key, value in keys.items()}, path.parent, Path.cwd())
@@ -206,35 +120,22 @@ def parse_overrides(arguments: tuple[str, ...] | list[str]) -> dict[str, Any]:
         if not equals:
             raise UserError(f"'{argument}' should be written as key=value.")
         structured = text in ("", "null") or text[0] in "[{"
-        overrides[key] = _parse_yaml(text, key) if structured else text
+        overrides[key] = parse_yaml(text, key) if structured else text
     return overrides
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses what plain YAML gets silently wrong, or what can blow up."""
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.MarkedYAMLError(None, None, "aliases are not supported", self.get_mark())
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str, where: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{where}, line {line}: {error.problem}.") from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"{where}: not valid YAML: {error}") from error
+def parse_varied(arguments: Sequence[str]) -> dict[str, list[Any]]:
+    """The command line's `key=a,b`. A value that holds commas stands in brackets or braces."""
+    varied: dict[str, list[Any]] = {}
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        if key in varied:
+            raise UserError(f"--vary names {key} twice. List all its values at once.")
+        values = [value.strip() for value in re.findall(r"(?:\{.*?\}|\[.*?\]|[^,])+", text)]
+        if not any(values):
+            raise UserError(f"--vary {argument} should be written as key=a,b.")
+        varied[key] = [parse_overrides([f"{key}={value}"])[key] for value in values if value]
+    return varied
 
 
 def _validate(keys: dict[str, Any], where: str) -> Recipe:
@@ -272,7 +173,8 @@ def _anchor(keys: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
                 return f"{os.path.abspath(path)}{marker[-1:]}{name}"
         return str(value)
 
-    return {key: absolute(value) if key in _PATH_KEYS else value for key, value in keys.items()}
+    paths = Recipe.keys_with(settings.PATH)
+    return {key: absolute(value) if key in paths else value for key, value in keys.items()}
 
 
 def _is_unrelated_folder(path: Path, written: str) -> bool:

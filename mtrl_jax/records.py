@@ -210,6 +210,11 @@ Group = Sequence[Episode]
 """The attempts at one task that are compared with each other."""
 
 
+def is_flat(group: Group) -> bool:
+    """Whether the group's rewards give nothing to compare."""
+    return len({episode.reward.total for episode in group if episode.reward}) < 2
+
+
 @dataclass(frozen=True)
 class Finding:
     """A reason to distrust an environment or a run: the evidence, and the first thing to change."""

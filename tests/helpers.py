@@ -22,8 +22,9 @@ from mtrl_jax.errors import UserError
 from mtrl_jax.model.hub import find_model
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sample
-from mtrl_jax.rollouts.collector import Rollouts, find_agent
+from mtrl_jax.rollouts.collector import Collector
 from mtrl_jax.rollouts.responders import ModelResponder
+from mtrl_jax.serving.agents import find_agent
 from mtrl_jax.training.scratch import TEMPLATE
 
 ROOT = Path(__file__).parents[1]
@@ -64,7 +65,7 @@ class Puppet:
     def __init__(self, speak, template=TEMPLATE, window=100_000, delay=0.0):
         self.chat = ChatFormat(byte_tokenizer(template), as_in_format_1=template is None)
         self.speak, self.delay, self.version, self.asked = speak, delay, 0, []
-        self.policy = ModelResponder(self.chat, self, window)
+        self.responder = ModelResponder(self.chat, self, window)
 
     @classmethod
     def saying(cls, *replies, **options):
@@ -90,22 +91,22 @@ def call_text(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def rollouts_for(env, puppet, **keys):
+def collector_for(env, puppet, **keys):
     defaults = {"val_fraction": 0, "test_fraction": 0, "rollout_max_retries": 0}
     recipe = Recipe().updated(env=env, **defaults | keys)
     mixture = Mixture.of_prompts(recipe)
-    return Rollouts(recipe, mixture, puppet.policy, find_agent(recipe, mixture))
+    return Collector(recipe, mixture, puppet.responder, find_agent(recipe, mixture))
 
 
-def play_all(rollouts, size=1):
-    runner = rollouts.runner
+def play_all(collector, size=1):
+    runner = collector.runner
     tasks = sorted(runner.mixture.tasks("all"), key=lambda task: task.prompt)
-    return [e for group in rollouts.run(tasks, size, runner.recipe.sampling) for e in group]
+    return [e for group in collector.play(tasks, size, runner.settings.sampling) for e in group]
 
 
 def play(env, puppet, size=1, **keys):
-    with rollouts_for(env, puppet, **keys) as rollouts:
-        return play_all(rollouts, size)
+    with collector_for(env, puppet, **keys) as collector:
+        return play_all(collector, size)
 
 
 def arguments(keys):

@@ -12,36 +12,33 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from random_models import SMALL, as_sequences, flat, random_episodes, random_weights
+from random_models import SMALL, as_batch, flat, random_episodes, random_learner
 
-from mtrl_jax.algorithms.losses import Objective
 from mtrl_jax.model import hosts
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.sampling import decoder
-from mtrl_jax.sampling.sampler import Sampler
-from mtrl_jax.training.learner import Adam, Learner
+from mtrl_jax.sampling.sampler import BatchingSampler
 
 
 def exercise(placement):
-    """A learner after one step, its gradient, and samples from the weights that it began with."""
-    learner = Learner(SMALL, random_weights(SMALL), Adam(), 64, placement)
-    learner._lengths, learner._trunk_capacity = [64], 256
-    sequences = as_sequences(random_episodes(0) + random_episodes(1))
-    gradient, _ = learner.gradient(sequences, Objective())
+    """A learner after one step, its gradients, and samples from the weights that it began with."""
+    learner = random_learner(SMALL, 64, placement)
+    batch = as_batch(random_episodes(0) + random_episodes(1))
+    gradient = [learner.gradient(batch, loss)[0] for loss in ("ppo", "gspo")]
 
     async def speak(sampler):
         turns = (sampler.generate([1, 2, n], Sampling(5), n, episode=n) for n in range(8))
         return [sample.logprobs for sample in await asyncio.gather(*turns)]
 
-    with closing(Sampler(SMALL, (), 256, placement)) as sampler:
-        sampler.start(learner.weights)
+    with closing(BatchingSampler(SMALL, (), 256, placement)) as sampler:
+        sampler.start(learner.policy.weights)
         logprobs = asyncio.run(speak(sampler))
         if placement.lanes > 1:
-            load_in_all_lanes_at_once(sampler, learner.weights)
+            load_in_all_lanes_at_once(sampler, learner.policy.weights)
     assert all(each.tokens_computed for each in sampler.decoders)
-    learner.step(sequences, Objective(), 0.01)
+    learner.step(batch, updates=2, scale=0.01, max_kl=0.01)
     return learner, flat(gradient), np.array(logprobs)
 
 
@@ -71,9 +68,9 @@ if __name__ == "__main__":
         hosts.join(sys.argv[2], 2, int(sys.argv[3]))
     for step, sharded in enumerate((False, True)):
         learner, gradient, logprobs = exercise(Placement.local(sharded))
-        Checkpoints(out).save(step, learner.trainable, learner.optimizer_state)
+        Checkpoints(out).save(step, **learner.state)
         moment = learner.optimizer_state[1].mu["lora"]["layers"]["q_proj"]["B"]
-        for array in (moment, learner.frozen["params"]["layers"]["down_proj"]["weight"]):
+        for array in (moment, learner.policy.weights["params"]["layers"]["down_proj"]["weight"]):
             assert (
                 array.addressable_data(0).size * (jax.local_device_count() if sharded else 1)
                 == array.size
@@ -83,5 +80,5 @@ if __name__ == "__main__":
                 out / f"{step}.npz",
                 gradient=gradient,
                 logprobs=logprobs,
-                weights=flat(learner.trainable),
+                weights=flat(learner.policy.trainable),
             )

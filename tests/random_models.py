@@ -3,18 +3,25 @@
 import json
 import zlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from mtrl_jax.algorithms.sequences import episode_sequences
+from mtrl_jax import Batch, Learner, Policy
+from mtrl_jax.algorithms.optimizer import adam
 from mtrl_jax.model.config import read_config
+from mtrl_jax.model.loading import Model
+from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import forward, initial_weights, output_embedding
+from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sample
+from mtrl_jax.settings import OptimizerSettings
 
 REFERENCE = Path(__file__).parent / "reference"
+LONGEST = 256
 SHAPE = {
     "vocab_size": 48,
     "hidden_size": 32,
@@ -91,8 +98,50 @@ def random_episodes(seed, vocabulary=48, longest_prefix=150):
     return episodes
 
 
-def as_sequences(episodes, weight=0.02):
-    return [s for samples, adv in episodes for s in episode_sequences(samples, adv, weight)]
+def as_batch(episodes, weight=0.02):
+    batch = Batch.of_samples([samples for samples, _ in episodes])
+    advantages = [
+        advantage
+        for samples, by_turn in episodes
+        for sample, advantage in zip(samples, by_turn, strict=True)
+        for _ in sample.ids
+    ]
+    weights = np.full(len(advantages), weight, np.float32)
+    return batch.with_advantages(advantages).with_tokens(weights=weights)
+
+
+def random_policy(config=SMALL, row_length=64, placement=None, salt="", temperature=1.0):
+    """Without a tokenizer, and with few shapes, so that it compiles quickly."""
+    model = Model(None, None, config, None, 2048, 256, placement or Placement.local())
+    recipe = Recipe(micro_batch_tokens=row_length, temperature=temperature)
+    policy = Policy.of(model, recipe, random_weights(config, salt))
+    policy.passes.trunk_capacity, policy.passes.lengths = LONGEST, [row_length]
+    return policy
+
+
+def random_learner(*model, optimizer=None, reference=None, **options):
+    optimizer = optimizer or adam(OptimizerSettings())
+    return Learner(random_policy(*model, **options), optimizer, reference=reference)
+
+
+@partial(jax.jit, static_argnums=0)
+def _plain_scores(config, weights, tokens, temperature):
+    logprobs = jax.nn.log_softmax(plain_logits(config, weights, tokens) / temperature)
+    chosen = logprobs[np.arange(LONGEST), jax.numpy.roll(tokens, -1)]
+    return jax.numpy.stack([chosen, -(jax.numpy.exp(logprobs) * logprobs).sum(-1)])
+
+
+def plain_scores(weights, turn, config=SMALL, temperature=1.0):
+    """One turn alone: log-probs and entropies, [2, LONGEST], and which are its reply's."""
+    tokens = np.array([*turn.prompt_ids, *turn.ids])
+    padded = np.pad(tokens, (0, LONGEST - len(tokens)))
+    is_reply = np.isin(np.arange(LONGEST), range(len(turn.prompt_ids) - 1, len(tokens) - 1))
+    return _plain_scores(config, weights, padded, temperature), is_reply
+
+
+def plain_logprobs(weights, turn):
+    scores, is_reply = plain_scores(weights, turn)
+    return np.asarray(scores)[0, is_reply]
 
 
 def flat(tree):

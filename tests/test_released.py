@@ -10,7 +10,7 @@ import yaml
 
 import mtrl_jax
 from mtrl_jax.cli import mtrl
-from mtrl_jax.jobs.preflight import resumed_recipe
+from mtrl_jax.jobs.resuming import resumed_recipe
 from mtrl_jax.recipe import BUILT_IN, is_built_in, load_recipe
 from mtrl_jax.runs.folder import RunFolder
 

@@ -1,8 +1,11 @@
 """Advantage estimators.
 
 An estimator maps rewards and sampled-token counts, both [groups, group_size, turns], to advantages
-of that shape, or to one per episode. Those that compare within a group are written for one group
-and vmapped. A count of 0 means that there is no such turn.
+of that shape, or to one per episode. Those that compare within a group are written for one group,
+[N, T], and `ESTIMATORS` holds them vmapped. A count of 0 means that there is no such turn.
+
+Below, R is an episode's summed reward, L its sampled tokens, and G the return from a turn on. The
+group's n episodes have mean m and standard deviation s.
 """
 
 import inspect
@@ -31,15 +34,13 @@ def _for_each_group(of_one_group: Estimator) -> Estimator:
     return of_batch
 
 
-@_for_each_group
 def group_based(rewards: Array, token_counts: Array, *, normalize: bool) -> Array:
-    """GRPO (Shao et al. 2024): the reward's distance from the group's mean. [N, T] -> [N]."""
+    """(R - m) / s. [N, T] -> [N]. GRPO (Shao et al. 2024)."""
     return _standardize(rewards.sum(-1), token_counts.any(-1), normalize)
 
 
-@_for_each_group
 def best_of_group(rewards: Array, token_counts: Array) -> Array:
-    """The episodes that tie for the best reward share the whole group's weight. [N, T] -> [N].
+    """n / k for the k episodes that tie for the best reward, and else 0. [N, T] -> [N].
 
     With 0/1 rewards it climbs the log of each task's success rate, so a rare success counts as
     much as many common ones, and no answer is pushed down for being rare.
@@ -52,23 +53,20 @@ def best_of_group(rewards: Array, token_counts: Array) -> Array:
     return jnp.where(is_best & (best < count), count / jnp.maximum(best, 1), 0.0)
 
 
-@_for_each_group
 def rloo(rewards: Array, token_counts: Array) -> Array:
-    """RLOO (Ahmadian et al. 2024): the baseline is the mean of the others. [N, T] -> [N]."""
+    """R less the mean of the others. [N, T] -> [N]. RLOO (Ahmadian et al. 2024)."""
     present = token_counts.any(-1)
     count = present.sum()
     return _center(rewards.sum(-1), present) * count / jnp.maximum(count - 1, 1)
 
 
-@_for_each_group
 def opo(rewards: Array, token_counts: Array) -> Array:
-    """OPO (Hao et al. 2025): the baseline is weighted by length. [N, T] -> [N]."""
+    """R - sum(L R) / sum(L). [N, T] -> [N]. OPO (Hao et al. 2025)."""
     return _center(rewards.sum(-1), token_counts.sum(-1))
 
 
-@_for_each_group
 def grpo_passk(rewards: Array, token_counts: Array, *, normalize: bool) -> Array:
-    """Pass@k (Tang et al. 2025): the best episode gets its lead on the second. [N, T] -> [N]."""
+    """(best - second) / s for the best episode, and else 0. [N, T] -> [N]. Tang et al. 2025."""
     totals, present = rewards.sum(-1), token_counts.any(-1)
     ranked = jnp.where(present, totals, -jnp.inf)
     is_best = jnp.arange(len(totals)) == ranked.argmax()
@@ -77,43 +75,52 @@ def grpo_passk(rewards: Array, token_counts: Array, *, normalize: bool) -> Array
     return jnp.where(normalize, advantages / _spread(totals, present), advantages)
 
 
-@_for_each_group
 def group_based_per_turn(
     rewards: Array, token_counts: Array, *, gamma: float, normalize: bool
 ) -> Array:
-    """GRPO on each turn's return, among the episodes that have that turn. [N, T] -> [N, T]."""
+    """`group_based` on G, among the episodes that have that turn. [N, T] -> [N, T]."""
     per_turn = jax.vmap(partial(_standardize, normalize=normalize), in_axes=1, out_axes=1)
     return per_turn(_returns(rewards, gamma), token_counts > 0)
 
 
 def gpg(rewards: Array, token_counts: Array) -> Array:
-    """GPG (Chu et al. 2025): centred, and scaled up when few episodes earn anything."""
+    """(R - m) / the batch's share with R != 0. [B, N, T] -> [B, N]. GPG (Chu et al. 2025)."""
     totals, present = rewards.sum(-1), token_counts.any(-1)
     return jax.vmap(_center)(totals, present) * present.sum() / jnp.maximum((totals != 0).sum(), 1)
 
 
 def reinforce_pp(rewards: Array, token_counts: Array, *, gamma: float) -> Array:
-    """REINFORCE++ (Hu 2025): returns, whitened over the batch's tokens."""
+    """G, whitened over the batch's tokens. [B, N, T] -> [B, N, T]. REINFORCE++ (Hu 2025)."""
     return _whiten(_returns(rewards, gamma), token_counts)
 
 
 def reinforce_pp_baseline(rewards: Array, token_counts: Array) -> Array:
-    """REINFORCE++ with the group's mean as a baseline."""
+    """R - m, whitened over the batch's tokens. [B, N, T] -> [B, N]. Hu 2025."""
     centered = jax.vmap(_center)(rewards.sum(-1), token_counts.any(-1))
     return _whiten(centered, token_counts.sum(-1))
 
 
 def monte_carlo(rewards: Array, token_counts: Array, *, gamma: float) -> Array:
-    """Each turn's discounted return, with no baseline."""
+    """G, with no baseline. [B, N, T] -> [B, N, T]."""
     return _returns(rewards, gamma)
 
 
-_BUILT_IN: list[Estimator] = [
-    *(group_based, best_of_group, rloo, opo, grpo_passk, group_based_per_turn),
-    *(gpg, reinforce_pp, reinforce_pp_baseline, monte_carlo),
+def none(rewards: Array, token_counts: Array) -> Array:
+    """0, for learning from a teacher or a loss of your own alone. [B, N, T] -> [B, N, T]."""
+    return jnp.zeros_like(rewards)
+
+
+_OF_GROUP: list[Estimator] = [
+    group_based,
+    best_of_group,
+    rloo,
+    opo,
+    grpo_passk,
+    group_based_per_turn,
 ]
-ESTIMATORS = {estimator.__name__: estimator for estimator in _BUILT_IN}
-NEED_GROUPS = ESTIMATORS.keys() - {"reinforce_pp", "monte_carlo"}
+_OF_BATCH: list[Estimator] = [gpg, reinforce_pp, reinforce_pp_baseline, monte_carlo, none]
+ESTIMATORS = {own.__name__: own for own in (*map(_for_each_group, _OF_GROUP), *_OF_BATCH)}
+NEED_GROUPS = ESTIMATORS.keys() - {"reinforce_pp", "monte_carlo", "none"}
 
 
 def find_estimator(method: str | Estimator) -> Estimator:

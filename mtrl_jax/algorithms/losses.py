@@ -1,28 +1,33 @@
-"""Policy-gradient losses, and the objective that the learner minimises."""
+"""Losses, of two kinds.
+
+A *token loss* maps log-probs, sampling log-probs and advantages to a loss for each token, element
+by element, so the learner can apply it to each row as it goes. A *batch loss* maps a whole batch's
+`Tokens` to a value and metrics of its own, and may relate any token to any other.
+
+Below, r is exp(logprob - sampling logprob) and A the advantage.
+"""
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from mtrl_jax.algorithms.packing import Targets
+from mtrl_jax.algorithms.tokens import Tokens
 from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.io.user_code import import_function
 
-Loss = Callable[..., Array]
-SUMS = ("loss", "targets", "clipped", "logprob_gap")
-ENOUGH_NATS = 1.0
-"""A choice among about three tokens. Exploration pays for no more entropy than that."""
+Loss = Callable[..., Any]
+MAX_STALENESS_WEIGHT = 2.0
 
 
 def importance_sampling(logprobs: Array, sampling_logprobs: Array, advantages: Array) -> Array:
-    """The policy gradient, corrected for the policy having moved since it sampled."""
-    return -_ratio(logprobs, sampling_logprobs) * advantages
+    """-r A: the policy gradient, corrected for the policy having moved since it sampled."""
+    return -ratio(logprobs, sampling_logprobs) * advantages
 
 
 def ppo(
@@ -33,9 +38,11 @@ def ppo(
     clip_low: float = 0.8,
     clip_high: float = 1.2,
 ) -> Array:
-    """PPO (Schulman et al. 2017): no gain from moving the ratio beyond its bounds."""
-    ratio = _ratio(logprobs, sampling_logprobs)
-    return -jnp.minimum(ratio * advantages, jnp.clip(ratio, clip_low, clip_high) * advantages)
+    """-min(r A, clip(r) A): no gain from moving r beyond its bounds.
+
+    PPO (Schulman et al. 2017).
+    """
+    return _clipped_objective(ratio(logprobs, sampling_logprobs), advantages, clip_low, clip_high)
 
 
 def cispo(
@@ -46,12 +53,43 @@ def cispo(
     clip_low: float = 0.0,
     clip_high: float = 4.0,
 ) -> Array:
-    """CISPO (MiniMax 2025): clips each token's weight, so that every token keeps a gradient."""
-    weight = jnp.clip(_ratio(logprobs, sampling_logprobs), clip_low, clip_high)
+    """-stop_gradient(clip(r)) A logprob: only a weight is clipped, so each token keeps a gradient.
+
+    CISPO (MiniMax 2025).
+    """
+    weight = jnp.clip(ratio(logprobs, sampling_logprobs), clip_low, clip_high)
     return -jax.lax.stop_gradient(weight) * advantages * logprobs
 
 
-LOSSES: dict[str, Loss] = {"importance_sampling": importance_sampling, "ppo": ppo, "cispo": cispo}
+def cross_entropy(logprobs: Array, sampling_logprobs: Array, advantages: Array) -> Array:
+    """-logprob: imitation of every token, whatever its advantage."""
+    return -logprobs
+
+
+def gspo(
+    tokens: Tokens, *, clip_low: float = 1 - 3e-4, clip_high: float = 1 + 4e-4
+) -> tuple[Array, dict[str, Array]]:
+    """The mean over episodes of -min(s A, clip(s) A), with s = exp(mean(logprob - old logprob)).
+
+    GSPO (Zheng et al. 2025, arXiv 2507.18071), in the form for each token, which allows an
+    advantage for each turn. Sampler and learner differ in rounding by more than these bounds, so s
+    is against the learner's old log-probs, and a capped weight on each token corrects staleness.
+    """
+    chex.assert_rank([tokens.logprobs, tokens.old_logprobs, tokens.advantages], 1)
+    log_ratios = tokens.logprobs - tokens.old_logprobs
+    of_episode = ratio(tokens.episode_mean(log_ratios), 0.0)[tokens.episode]
+    # Its value is s, and its gradient that of the token's own log-prob, times s.
+    ratios = jax.lax.stop_gradient(of_episode) * jnp.exp(
+        tokens.logprobs - jax.lax.stop_gradient(tokens.logprobs)
+    )
+    staleness = ratio(tokens.old_logprobs, tokens.sampling_logprobs).clip(max=MAX_STALENESS_WEIGHT)
+    losses = staleness * _clipped_objective(ratios, tokens.advantages, clip_low, clip_high)
+    is_clipped = (of_episode < clip_low) | (of_episode > clip_high)
+    return tokens.episode_mean(losses).mean(), {"clip_frac": is_clipped.mean()}
+
+
+_BUILT_IN: list[Loss] = [importance_sampling, ppo, cispo, gspo, cross_entropy]
+LOSSES = {loss.__name__: loss for loss in _BUILT_IN}
 
 
 def find_loss(loss_fn: str | Loss) -> Loss:
@@ -60,6 +98,17 @@ def find_loss(loss_fn: str | Loss) -> Loss:
     if loss_fn not in LOSSES:
         raise UserError(f"Unknown loss_fn '{loss_fn}'. {suggest(loss_fn, LOSSES)}")
     return LOSSES[loss_fn]
+
+
+def is_batch_loss(loss: Loss) -> bool:
+    """Whether it takes one argument, beside its options."""
+    kinds = [
+        parameter.kind
+        for name, parameter in inspect.signature(loss).parameters.items()
+        if parameter.default is parameter.empty and name not in ("clip_low", "clip_high")
+    ]
+    by_position = [kind for kind in kinds if kind <= inspect.Parameter.VAR_POSITIONAL]
+    return len(by_position) == 1 and inspect.Parameter.VAR_POSITIONAL not in by_position
 
 
 def clip_bounds(loss: Loss, clip_low: float | None, clip_high: float | None) -> dict[str, float]:
@@ -91,59 +140,21 @@ def token_losses(
     """
     arrays = [jnp.asarray(x, jnp.float32) for x in (logprobs, sampling_logprobs, advantages)]
     chex.assert_equal_shape(arrays[:2])
-    loss = find_loss(loss_fn)
+    if is_batch_loss(loss := find_loss(loss_fn)):
+        raise UserError(
+            f"{loss_fn} is a loss of a whole batch. Call Objective(loss_fn)(Tokens.of(...))."
+        )
     losses = loss(*arrays, **clip_bounds(loss, clip_low, clip_high))
     if jnp.shape(losses) != jnp.broadcast_shapes(*(array.shape for array in arrays)):
         raise UserError(f"loss_fn {loss_fn} returned shape {jnp.shape(losses)}, not one per token.")
     return losses
 
 
-@struct.dataclass
-class Objective:
-    """The weighted sum of token losses. With `imitate` set they are the cross-entropy.
-
-    `imitate` is traced, so that the warm start and RL share their compiled steps.
-    """
-
-    imitate: bool = False
-    loss: Loss = struct.field(pytree_node=False, default=ppo)
-    clip_low: float | None = struct.field(pytree_node=False, default=None)
-    clip_high: float | None = struct.field(pytree_node=False, default=None)
-    kl_coef: float = struct.field(pytree_node=False, default=0.0)
-    entropy_coef: float = struct.field(pytree_node=False, default=0.0)
-    exploration_coef: float = struct.field(pytree_node=False, default=0.0)
-
-    def __call__(
-        self, logprobs: Array, entropies: Array, targets: Targets
-    ) -> tuple[Array, dict[str, Array]]:
-        """The loss, and the `SUMS` over the targets. All arrays are [targets]."""
-        real = targets.weight > 0
-        # Padding is made harmless first: masking afterwards would leave 0 * inf in the gradient.
-        logprobs = jnp.where(real, logprobs, targets.sampling_logprob)
-        bounds = clip_bounds(self.loss, self.clip_low, self.clip_high)
-        losses = token_losses(
-            self.loss, logprobs, targets.sampling_logprob, targets.advantage, **bounds
-        )
-        if self.kl_coef:
-            log_ratio = jnp.where(real, targets.reference_logprob - logprobs, 0.0)
-            losses += self.kl_coef * (_ratio(log_ratio, 0.0) - 1 - log_ratio)
-        if self.entropy_coef:
-            losses -= self.entropy_coef * entropies
-        if self.exploration_coef:
-            losses -= self.exploration_coef * targets.explored * jnp.minimum(entropies, ENOUGH_NATS)
-        losses = jnp.where(self.imitate, -logprobs, losses)
-        loss = jnp.where(real, losses * targets.weight, 0.0).sum()
-
-        ratio = _ratio(logprobs, targets.sampling_logprob)
-        clipped = ratio != jnp.clip(ratio, bounds.get("clip_low"), bounds.get("clip_high"))
-        return loss, {
-            "loss": loss,
-            "targets": real.sum(dtype=jnp.float32),
-            "clipped": (clipped & real).sum(dtype=jnp.float32),
-            "logprob_gap": jnp.abs(logprobs - targets.sampling_logprob).sum(),
-        }
-
-
-def _ratio(logprobs: ArrayLike, sampling_logprobs: ArrayLike) -> Array:
+def ratio(logprobs: ArrayLike, other_logprobs: ArrayLike) -> Array:
     # An infinite ratio would turn the zero gradient of a clipped token into NaN.
-    return jnp.exp(jnp.minimum(jnp.subtract(logprobs, sampling_logprobs), 60.0))
+    return jnp.exp(jnp.minimum(jnp.subtract(logprobs, other_logprobs), 60.0))
+
+
+def _clipped_objective(ratios: Array, advantages: Array, low: float, high: float) -> Array:
+    chex.assert_type([ratios, advantages], float)
+    return -jnp.minimum(ratios * advantages, jnp.clip(ratios, low, high) * advantages)

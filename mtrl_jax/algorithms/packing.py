@@ -7,7 +7,7 @@ row holds the trees of whole sequence ends. A prefix too short to be worth a row
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,17 +24,13 @@ TARGETS_PER_TOKEN = 8
 
 
 class Targets(NamedTuple):
-    """The tokens to train, one entry each, in NumPy or JAX arrays. Padding has weight 0."""
+    """The tokens to score or train, one entry each."""
 
-    source: Any
+    source: np.ndarray
     """The index of the token that the label follows."""
-    label: Any
-    sampling_logprob: Any
-    advantage: Any
-    weight: Any
-    reference_logprob: Any
-    explored: Any
-    """1 where `exploration_coef` applies."""
+    label: np.ndarray
+    number: np.ndarray
+    """Its place among the batch's sampled tokens."""
 
     @classmethod
     def join(cls, parts: Sequence["Targets"]) -> "Targets":

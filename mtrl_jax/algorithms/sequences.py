@@ -1,6 +1,5 @@
 """Sequence extension: an episode's turns as few training sequences as their tokens allow."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,44 +23,23 @@ def extend_turns(samples: Sequence[Sample]) -> list[list[int]]:
     return chains
 
 
-def episode_sequences(
-    samples: Sequence[Sample],
-    advantages: Sequence[float] | np.ndarray,
-    weight: float,
-    explore_from: float = math.inf,
-) -> list[TrainingSequence]:
-    """One episode's sequences. Each sampled token, and nothing else, is a target exactly once.
-
-    The last turn's tokens from `explore_from` on are marked as `explored`.
-    """
-    sequences, starts = [], [*[math.inf] * (len(samples) - 1), explore_from]
-    for chain in extend_turns(samples):
-        last = samples[chain[-1]]
-        tokens = np.array([*last.prompt_ids, *last.ids[:-1]], np.int32)
-        targets = [
-            _turn_targets(samples[turn], advantages[turn], weight, starts[turn]) for turn in chain
-        ]
-        sequences.append(TrainingSequence(tokens, Targets.join(targets)))
+def training_sequences(episodes: Sequence[Sequence[Sample]]) -> list[TrainingSequence]:
+    """Each sampled token, and nothing else, is a target exactly once, numbered in order."""
+    sequences, count = [], 0
+    for samples in episodes:
+        targets = []
+        for sample in samples:
+            offsets = np.arange(len(sample.ids), dtype=np.int32)
+            sources = offsets + len(sample.prompt_ids) - 1
+            targets.append(Targets(sources, np.array(sample.ids, np.int32), count + offsets))
+            count += len(sample.ids)
+        for chain in extend_turns(samples):
+            last = samples[chain[-1]]
+            tokens = np.array([*last.prompt_ids, *last.ids[:-1]], np.int32)
+            sequences.append(TrainingSequence(tokens, Targets.join([targets[i] for i in chain])))
     return sequences
 
 
-def token_weights(aggregation: str, episode_tokens: np.ndarray) -> np.ndarray:
-    """The weight of each episode's tokens in the loss, from all the scored episodes' lengths."""
-    if aggregation == "token_mean":
-        return np.full(episode_tokens.shape, 1 / max(episode_tokens.sum(), 1))
-    if aggregation == "episode_mean":
-        return 1 / np.maximum(episode_tokens * np.count_nonzero(episode_tokens), 1)
-    return np.ones(episode_tokens.shape)
-
-
-def _turn_targets(sample: Sample, advantage: float, weight: float, explore_from: float) -> Targets:
-    count = len(sample.ids)
-    return Targets(
-        source=np.arange(count, dtype=np.int32) + len(sample.prompt_ids) - 1,
-        label=np.array(sample.ids, np.int32),
-        sampling_logprob=np.array(sample.logprobs, np.float32),
-        advantage=np.full(count, advantage, np.float32),
-        weight=np.full(count, weight, np.float32),
-        reference_logprob=np.zeros(count, np.float32),
-        explored=(np.arange(count) >= explore_from).astype(np.float32),
-    )
+def count_tokens(sequences: Sequence[TrainingSequence]) -> int:
+    # A sequence's last token is only a label.
+    return sum(len(sequence.tokens) + 1 for sequence in sequences)

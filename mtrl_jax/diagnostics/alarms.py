@@ -58,7 +58,18 @@ class History:
     @property
     def steps_without_signal(self) -> Sequence[Metrics]:
         """The latest steps in a row in which no group had an advantage."""
+        if self.needs_no_advantage:
+            return []
         return list(takewhile(lambda r: r.get("analysis/batch_valid_ratio") == 0, self.rows[::-1]))
+
+    @property
+    def needs_no_advantage(self) -> bool:
+        """Whether the loss is one that has lately found a gradient without any."""
+        may_differ = self.recipe.has_own_loss or self.recipe.loss_fn == "cross_entropy"
+        return may_differ and any(
+            row.get("analysis/batch_valid_ratio") == 0 and row.get("training/grad_norm")
+            for row in self.rows[-WINDOW:]
+        )
 
     @property
     def stuck(self) -> bool:
@@ -135,7 +146,7 @@ def reward_hacking(run: History) -> Iterator[Finding]:
 
 def stalled(run: History) -> Iterator[Finding]:
     reward, scale = run.series("rollout/reward/mean"), run.reward_scale
-    if len(reward) < STEPS_TO_STALL or run.solved:
+    if len(reward) < STEPS_TO_STALL or run.solved or (run.recipe.teacher and not scale):
         return
     stretch = max(2 * WINDOW, len(reward) // 4)
     overall = Change.between(reward[:stretch], reward[-stretch:])
@@ -171,6 +182,8 @@ def no_signal(run: History) -> Iterator[Finding]:
             f"For {len(run.steps_without_signal)} steps the rollouts of each task all earned the "
             "same, with the task unsolved, so there was nothing to learn and training stopped.",
         )
+    elif run.needs_no_advantage:
+        return
     elif not run.solved and (run.steps >= WINDOW or never_any) and unsolved > 0.5:
         yield Finding(
             "warning",

@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mtrl_jax.algorithms.sequences import count_tokens
 from mtrl_jax.envs.values import canonical
-from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Episode, Group, Metrics, Score, Task
 from mtrl_jax.rollouts.rollout import UNKNOWN_TOOL
+from mtrl_jax.settings import LoggingSettings, ValidationSettings
 
 if TYPE_CHECKING:
     from mtrl_jax.algorithms.batch import Batch
@@ -52,17 +53,17 @@ def prefixed(prefix: str, metrics: Mapping[str, Any]) -> Metrics:
     return {f"{prefix}{name}": value for name, value in metrics.items()}
 
 
-def succeeded(recipe: Recipe, episode: Episode) -> bool:
+def succeeded(settings: ValidationSettings, episode: Episode) -> bool:
     """By the independent score, or without one by the reward."""
     if episode.score or not episode.reward:
         return bool(episode.score and episode.score.success)
-    return episode.reward.total >= recipe.success_threshold
+    return episode.reward.total >= settings.success_threshold
 
 
-def outcomes(recipe: Recipe, episodes: Sequence[Episode]) -> list[bool]:
+def outcomes(settings: ValidationSettings, episodes: Sequence[Episode]) -> list[bool]:
     """One for each attempt that tested the policy. Those that were drawn again had failed."""
     redrawn = sum(episode.retried.count("policy") for episode in episodes)
-    return [succeeded(recipe, e) for e in episodes if e.counts] + [False] * redrawn
+    return [succeeded(settings, e) for e in episodes if e.counts] + [False] * redrawn
 
 
 def constant_success(tasks: Sequence[Task]) -> float | None:
@@ -135,11 +136,11 @@ def tool_calls(episodes: Sequence[Episode]) -> Counter[str]:
     return Counter(result.name if result.name in real else "unknown_tool" for result in results)
 
 
-def validation_metrics(recipe: Recipe, groups: Sequence[Group]) -> Metrics:
+def validation_metrics(settings: ValidationSettings, groups: Sequence[Group]) -> Metrics:
     episodes = flatten(groups)
     rewarded = sum(episode.reward is not None for episode in episodes)
     passed = [
-        [bool(e.reward and e.reward.total >= recipe.success_threshold) for e in group if e.counts]
+        [bool(e.reward and e.reward.total >= settings.success_threshold) for e in group if e.counts]
         for group in groups
     ]
     metrics = episode_metrics(episodes) | {
@@ -147,25 +148,25 @@ def validation_metrics(recipe: Recipe, groups: Sequence[Group]) -> Metrics:
         "reward/succeeded_rollouts": rewarded,
         "reward/failed_rollouts": len(episodes) - rewarded,
     }
-    for name, by_k in pass_rates(passed, recipe.pass_k_values).items():
+    for name, by_k in pass_rates(passed, settings.pass_k_values).items():
         metrics |= {f"reward/{name}_{k}": rate for k, rate in by_k.items()}
     return metrics
 
 
 def training_metrics(
-    recipe: Recipe, groups: Sequence[Group], batch: "Batch", version: int
+    settings: ValidationSettings, groups: Sequence[Group], batch: "Batch", version: int
 ) -> Metrics:
     """All that is known of a step before its update. `version` is the learner's."""
-    episodes = flatten(groups)
-    samples = [sample for episode in episodes if episode.reward for sample in episode.samples]
+    episodes, tokens = flatten(groups), batch.tokens
+    samples = [sample for own in batch.samples for sample in own]
     rewards = [[episode.reward.total for episode in group if episode.reward] for group in groups]
-    has_signal = [group.any() for group in batch.advantages]
+    has_signal = np.isin(range(len(groups)), tokens.group[tokens.advantages != 0])
     valid = [group for group, signal in zip(rewards, has_signal, strict=True) if signal]
     flat = [
         group for group, signal in zip(rewards, has_signal, strict=True) if group and not signal
     ]
-    tokens = batch.token_counts.sum(-1)
-    advantages = (batch.advantages * batch.token_counts).sum(-1)[tokens > 0] / tokens[tokens > 0]
+    sampled = len(tokens.episode)
+    advantages = np.bincount(tokens.episode, tokens.advantages) / np.bincount(tokens.episode)
     total_tokens = count_tokens(batch.sequences)
     means = [mean(group) for group in rewards if group]
     return prefixed("rollout/", episode_metrics(episodes)) | {
@@ -177,7 +178,7 @@ def training_metrics(
         "analysis/zero_adv_zero_reward": sum(not any(group) for group in flat),
         "analysis/zero_adv_nonzero_reward": sum(any(group) for group in flat),
         "analysis/zero_adv_solved_frac": mean(
-            not signal and all(succeeded(recipe, episode) for episode in group)
+            not signal and all(succeeded(settings, episode) for episode in group)
             for group, signal in zip(groups, has_signal, strict=True)
         ),
         "analysis/single_episode_groups": sum(len(group) == 1 for group in rewards),
@@ -190,28 +191,16 @@ def training_metrics(
         "training/num_trajectories": len(advantages),
         "training/total_tokens": total_tokens,
         "training/datums_per_trajectory": len(batch.sequences) / max(len(advantages), 1),
-        "training/trainable_token_ratio": int(tokens.sum()) / max(total_tokens, 1),
-        "training/entropy": sum(sample.entropy for sample in samples) / max(int(tokens.sum()), 1),
+        "training/trainable_token_ratio": sampled / max(total_tokens, 1),
+        "training/entropy": sum(sample.entropy for sample in samples) / max(sampled, 1),
         "training/staleness_max": max((version - sample.version for sample in samples), default=0),
     }
 
 
-def best_step(rows: Sequence[Metrics], among: Collection[int]) -> int | None:
-    """The latest of the steps with the highest held-out success, or without a scorer, reward."""
-    name = "val/success_rate" if any("val/success_rate" in r for r in rows) else "val/reward/mean"
-    scored = [row for row in rows if row.get(name) is not None and row["step"] in among]
-    return max(((row[name], row["step"]) for row in scored), default=(0, None))[1]
-
-
-def count_tokens(sequences: Sequence[Any]) -> int:
-    # A sequence's last token is only a label.
-    return sum(len(sequence.tokens) + 1 for sequence in sequences)
-
-
-def usage_metrics(recipe: Recipe, tokens: Mapping[str, int]) -> Metrics:
+def usage_metrics(settings: LoggingSettings, tokens: Mapping[str, int]) -> Metrics:
     kinds = ("prefill", "cached", "sample", "train")
     metrics: Metrics = {f"usage/{kind}_tokens": tokens.get(kind, 0) for kind in kinds}
-    prices = {kind: getattr(recipe, f"{kind}_price_per_million") for kind in kinds}
+    prices = {kind: getattr(settings, f"{kind}_price_per_million") for kind in kinds}
     if any(price is not None for price in prices.values()):
         metrics["usage/cost"] = sum(tokens.get(k, 0) * (prices[k] or 0) for k in kinds) / 1e6
     return metrics

@@ -8,22 +8,22 @@ from typing import Any
 from scipy.stats import beta
 
 from mtrl_jax.diagnostics import metrics
-from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Episode, Group
+from mtrl_jax.settings import ValidationSettings
 
 TAIL = 0.025
 
 
-def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
+def scorecard(settings: ValidationSettings, groups: Sequence[Group]) -> dict[str, Any]:
     episodes = metrics.flatten(groups)
     judged = [episode for episode in episodes if episode.counts]
-    measured, outcomes = metrics.episode_metrics(episodes), _outcomes(recipe, groups)
+    measured, outcomes = metrics.episode_metrics(episodes), _outcomes(settings, groups)
     rates = [metrics.mean(tried) for tried in outcomes if tried]
     scores = [episode.score for episode in judged if episode.score]
     fields = defaultdict(list)
     for name, right in (item for score in scores for item in score.fields.items()):
         fields[name].append(right)
-    passes = metrics.pass_rates(outcomes, recipe.pass_k_values)
+    passes = metrics.pass_rates(outcomes, settings.pass_k_values)
     distinct = len({(group[0].task.env, group[0].task.id) for group in groups})
     share = distinct / len(groups)  # copies of a task add no evidence
     independent = {
@@ -65,10 +65,12 @@ def scorecard(recipe: Recipe, groups: Sequence[Group]) -> dict[str, Any]:
     }
 
 
-def compare(recipe: Recipe, before: Sequence[Group], after: Sequence[Group]) -> dict[str, Any]:
+def compare(
+    settings: ValidationSettings, before: Sequence[Group], after: Sequence[Group]
+) -> dict[str, Any]:
     """The change in success, task by task."""
     by_task = defaultdict(list)
-    pairs = zip(_outcomes(recipe, before), _outcomes(recipe, after), after, strict=True)
+    pairs = zip(_outcomes(settings, before), _outcomes(settings, after), after, strict=True)
     for old, new, (first, *_) in pairs:
         if old and new:
             by_task[first.task.env, first.task.id].append(metrics.mean(new) - metrics.mean(old))
@@ -113,8 +115,8 @@ def _has_failed(episode: Episode) -> bool:
     return episode.ending in ("failed", "timed_out") or not (episode.reward or episode.score)
 
 
-def _outcomes(recipe: Recipe, groups: Sequence[Group]) -> list[list[bool]]:
-    return [metrics.outcomes(recipe, group) for group in groups]
+def _outcomes(settings: ValidationSettings, groups: Sequence[Group]) -> list[list[bool]]:
+    return [metrics.outcomes(settings, group) for group in groups]
 
 
 def _under(prefix: str, measured: dict[str, Any]) -> dict[str, Any]:

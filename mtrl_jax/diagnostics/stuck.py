@@ -3,13 +3,9 @@
 from collections.abc import Sequence
 
 from mtrl_jax.diagnostics import metrics
+from mtrl_jax.diagnostics.transcripts import brief_transcript
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Episode, Group, Message
-from mtrl_jax.redaction import printable
-from mtrl_jax.training.scheduler import is_flat
-
-SHOWN_MESSAGES = 8
-SHOWN_CHARACTERS = 240
+from mtrl_jax.records import Episode, Group, is_flat
 
 
 def explain(recipe: Recipe, groups: Sequence[Group]) -> str:
@@ -22,15 +18,9 @@ def explain(recipe: Recipe, groups: Sequence[Group]) -> str:
     cause, episode = _cause(recipe, stuck, failures)
     earned = episode.reward.total if episode.reward else 0
     heading = f"One such episode, on task {episode.task.id}, with reward {earned:g}:"
-    return "\n".join([cause, heading, *(f"  {line}" for line in transcript(episode))])
-
-
-def transcript(episode: Episode) -> list[str]:
-    """A line for each message after the instructions, cut short enough for a console."""
-    lines = [_line(message) for message in episode.messages if message["role"] != "system"]
-    if len(lines) > SHOWN_MESSAGES:
-        lines[SHOWN_MESSAGES // 2 : -SHOWN_MESSAGES // 2] = ["..."]
-    return lines
+    return "\n".join(
+        [cause, heading, *(f"  {line}" for line in brief_transcript(episode.messages))]
+    )
 
 
 def _cause(
@@ -75,11 +65,3 @@ def _cause(
         "the instructions plainer, raise group_size, or use a warm start or a larger model.",
         failures[0],
     )
-
-
-def _line(message: Message) -> str:
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    parts = [message.get("content") or "", *(f"{f['name']}({f['arguments']})" for f in functions)]
-    text = printable(" ".join(" ".join(parts).split()))
-    ellipsis = "..." * (len(text) > SHOWN_CHARACTERS)
-    return f"{message['role']}: {text[:SHOWN_CHARACTERS]}{ellipsis}"

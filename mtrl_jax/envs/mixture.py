@@ -18,18 +18,20 @@ from mtrl_jax.envs.environment import SPLITS, Environment
 from mtrl_jax.envs.sop import licence_findings, load_sop
 from mtrl_jax.envs.submit import field_schemas
 from mtrl_jax.errors import UserError, describe, suggest
-from mtrl_jax.io.user_code import import_function, import_object
-from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
-from mtrl_jax.records import Task
+from mtrl_jax.io.user_code import PYTHON_OBJECT, import_function, import_object
+from mtrl_jax.records import Finding, Task
+from mtrl_jax.settings import TaskSettings
 
 
 class Mixture:
     """Most jobs have a mixture of one."""
 
-    def __init__(self, weights: Mapping[Any, Any], recipe: Recipe) -> None:
+    def __init__(self, weights: Mapping[Any, Any], settings: TaskSettings) -> None:
         self.parts: dict[str, Environment] = {}
         self.weights: dict[str, float] = {}
-        self._stratifies = recipe.task_order == "stratified"
+        self.dataset = settings.dataset
+        self._may_train = settings.has_training_permission
+        self._stratifies = settings.task_order == "stratified"
         self._splits: dict[str, dict[str, list[Task]]] = {}
         for source, weight in weights.items():
             with suppress(TypeError, ValueError):
@@ -38,14 +40,14 @@ class Mixture:
                 raise UserError(f"env: the weight of {source} should be a number above 0.")
             name = _name(source)
             name += f"_{len(self.parts) + 1}" if name in self.parts else ""
-            part = _with_judges(_load(source, recipe), recipe)
-            splits = part.split(recipe.split_seed, recipe.val_fraction, recipe.test_fraction)
+            part = _with_judges(_load(source, settings), settings)
+            splits = part.split(settings.split_seed, settings.val_fraction, settings.test_fraction)
             self.parts[name], self.weights[name] = part, weight
             self._splits[name] = {s: [replace(t, env=name) for t in splits[s]] for s in SPLITS}
         is_sop = any(part.input_columns for part in self.parts.values())
-        if recipe.replay_file and not (is_sop or recipe.dataset):
+        if settings.replay_file and not (is_sop or settings.dataset):
             raise UserError("replay_file is for SOP folders. Other tools take replay_tools.")
-        self.ask_by(recipe.answer_format)
+        self.ask_by(settings.answer_format)
 
     def ask_by(self, answer_format: str) -> None:
         """Set how labelled tasks ask for their answers. Until a model settles `auto`, by tags."""
@@ -57,25 +59,27 @@ class Mixture:
             self.parts[name] = replace(part, answer_schemas=schemas)
 
     @classmethod
-    def of_env(cls, recipe: Recipe) -> "Mixture":
-        if not recipe.env:
+    def of_env(cls, settings: TaskSettings) -> "Mixture":
+        if not settings.env:
             raise UserError("Set env to a built-in name, an SOP folder or file.py:name.")
-        if isinstance(recipe.env, list):
+        if isinstance(settings.env, list):
             raise UserError("To mix environments, give weights: env={refund: 2, moderation: 1}.")
-        return cls(recipe.env if isinstance(recipe.env, Mapping) else {recipe.env: 1}, recipe)
+        return cls(
+            settings.env if isinstance(settings.env, Mapping) else {settings.env: 1}, settings
+        )
 
     @classmethod
-    def of_prompts(cls, recipe: Recipe) -> "Mixture":
+    def of_prompts(cls, settings: TaskSettings) -> "Mixture":
         """What rollouts run on: the dataset when there is one, else the environments."""
-        if not recipe.dataset:
-            if recipe.validation_dataset:
+        if not settings.dataset:
+            if settings.validation_dataset:
                 raise UserError("validation_dataset needs a dataset. An env brings its own tasks.")
-            return cls.of_env(recipe)
-        path = Path(recipe.dataset)
+            return cls.of_env(settings)
+        path = Path(settings.dataset)
         tasks: Any = read_prompts(path)
-        if recipe.validation_dataset:
-            tasks = {"train": tasks, "val": read_prompts(Path(recipe.validation_dataset))}
-        return cls({Environment(tasks, findings=licence_findings(path.parent)): 1}, recipe)
+        if settings.validation_dataset:
+            tasks = {"train": tasks, "val": read_prompts(Path(settings.validation_dataset))}
+        return cls({Environment(tasks, findings=licence_findings(path.parent)): 1}, settings)
 
     def unscored(self) -> "Mixture":
         """The same tasks and tools, for episodes that need no verdict."""
@@ -100,8 +104,24 @@ class Mixture:
         self.ask_by(self._answer_format)
 
     def require_training_tasks(self) -> None:
-        for name in (name for name, splits in self._splits.items() if not splits["train"]):
-            raise UserError(f"{name} has no training task. Lower val_fraction or test_fraction.")
+        if empty := [name for name, splits in self._splits.items() if not splits["train"]]:
+            raise UserError(
+                f"{empty[0]} has no training task. Lower val_fraction or test_fraction."
+            )
+
+    def require_training_permission(self) -> None:
+        for finding in self.findings:
+            if finding.code == "training_restricted" and not self._may_train:
+                raise UserError(finding.message)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for part in self.parts.values() for finding in part.findings]
+
+    def excuse_missing_rewards(self) -> None:
+        """Pay 0 where there is no reward, for a run that has something else to learn from."""
+        for name, part in self.parts.items():
+            self.parts[name] = replace(part, reward=part.reward or _no_reward)
 
     def draws(self, *purpose: int | str) -> Iterator[Task]:
         """Training tasks without end: each part in shuffled epochs, and the parts by weight."""
@@ -121,12 +141,6 @@ class Mixture:
             yield from _spread_labels(shuffled, rng) if self._stratifies else shuffled
 
 
-def load_environment(source: str | Path, /, **keys: Any) -> Environment:
-    """A built-in name, an SOP folder, `file.py:name` or `module:name`. `keys` are a recipe's."""
-    (environment,) = Mixture.of_env(Recipe().updated(env=source, **keys)).parts.values()
-    return environment
-
-
 def _spread_labels(tasks: list[Task], rng: random.Random) -> list[Task]:
     """Each answer's tasks evenly spaced, so that every batch holds the answers in proportion."""
     by_answer = defaultdict(list)
@@ -139,16 +153,16 @@ def _spread_labels(tasks: list[Task], rng: random.Random) -> list[Task]:
     return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _load(source: Any, recipe: Recipe) -> Environment:
+def _load(source: Any, settings: TaskSettings) -> Environment:
     if source == PYTHON_OBJECT:
         raise UserError("This run's env was passed from Python. Pass it again.")
     found = source
     if isinstance(source, str):
         folder = Path(source).expanduser()
         if source in BUILT_IN:
-            return BUILT_IN[source](recipe.split_seed)
+            return BUILT_IN[source](settings.split_seed)
         if folder.is_dir():
-            return load_sop(folder, recipe.replay_file, recipe.warm_start_tool_order)
+            return load_sop(folder, settings.replay_file, settings.warm_start_tool_order)
         if ":" not in source:
             raise UserError(
                 f"env '{source}' is not a built-in name, a folder, file.py:name or module:name. "
@@ -164,10 +178,14 @@ def _load(source: Any, recipe: Recipe) -> Environment:
     return found
 
 
-def _with_judges(environment: Environment, recipe: Recipe) -> Environment:
-    named = {"reward": recipe.reward, "score": recipe.scorer}
+def _with_judges(environment: Environment, settings: TaskSettings) -> Environment:
+    named = {"reward": settings.reward, "score": settings.scorer}
     given: dict[str, Any] = {key: import_function(code) for key, code in named.items() if code}
     return replace(environment, **given) if given else environment
+
+
+async def _no_reward(episode: object) -> float:
+    return 0.0
 
 
 async def _no_score(episode: object) -> bool:

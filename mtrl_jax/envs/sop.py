@@ -49,10 +49,10 @@ def load_sop(
     known = [*needed, *(name for tool in declared for name in tool.parameters["properties"])]
     by_line = read_table(table, known)
     rows = [_with_spellings(row, known) for row in by_line.values()]
-    for column in (column for column in needed if column not in rows[0]):
+    if missing := [column for column in needed if column not in rows[0]]:
         raise UserError(
-            f"{table} has no column '{column}', which {needed[column]} names. "
-            + suggest(column, rows[0])
+            f"{table} has no column '{missing[0]}', which {needed[missing[0]]} names. "
+            + suggest(missing[0], rows[0])
         )
     findings = [*licence_findings(folder), *format_findings(table, by_line, outputs)]
     if not inputs:
@@ -138,9 +138,10 @@ def _follow_row(
 
 def _in_order(tools: Sequence[Tool], order: Sequence[str]) -> Sequence[Tool]:
     by_name = {tool.name: tool for tool in tools}
-    for name in (name for name in order if name not in by_name):
+    if unknown := [name for name in order if name not in by_name]:
         raise UserError(
-            f"warm_start_tool_order: no tool is named '{name}'. {suggest(name, by_name)}"
+            f"warm_start_tool_order: no tool is named '{unknown[0]}'. "
+            + suggest(unknown[0], by_name)
         )
     return [by_name[name] for name in order] or tools
 

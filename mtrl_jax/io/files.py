@@ -74,6 +74,14 @@ def local_path(written: str | Path) -> Path:
     return Path(written).expanduser().absolute()
 
 
+def unused_folder(written: str | Path) -> Path:
+    """A local path at which a job would overwrite nothing."""
+    path = local_path(written)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} is not an empty folder. Choose another --out.")
+    return path
+
+
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
         return json.loads(text)

@@ -11,6 +11,8 @@ from typing import Any
 
 from mtrl_jax.errors import UserError, describe, suggest
 
+PYTHON_OBJECT = "<Python object>"
+"""What a saved recipe holds for a value that was passed from Python and has no name."""
 _PREFIX = "mtrl_user_"
 
 

@@ -18,8 +18,8 @@ from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.sop import TABLES
 from mtrl_jax.errors import RunError, UserError, suggest
 from mtrl_jax.io.display import Display
-from mtrl_jax.io.files import local_path, write_text
-from mtrl_jax.jobs.candidate import Candidate
+from mtrl_jax.io.files import unused_folder, write_text
+from mtrl_jax.jobs.examinee import Examinee
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding, Group, Sampling
 from mtrl_jax.runs.episodes import write_episodes
@@ -53,50 +53,46 @@ def evaluate(
         raise UserError(f"Unknown split '{split}'. {suggest(split, (*SPLITS, 'all'))}")
     if "group_size" in overrides and "eval_group_size" not in overrides:
         raise UserError("An evaluation's rollouts of each task are set by eval_group_size.")
-    domains, given = find_domains(env), out and local_path(out)
-    candidate = Candidate.open(env, model, run, endpoint, api_key_variable, checkpoint, overrides)
+    domains, given = find_domains(env), out and unused_folder(out)
+    examinee = Examinee.open(env, model, run, endpoint, api_key_variable, checkpoint, overrides)
     # Beside the run, to share its MLflow store.
     parent = RunFolder(run).path.parent if run else Path("runs")
     with nullcontext(given) if given else new_folder("eval", parent) as folder:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} is not an empty folder. Choose another --out.")
-        decodings = _decodings(candidate, overrides)
-        job = Evaluation(candidate, split, decodings, folder, Display(progress))
+        decodings = _decodings(examinee, overrides)
+        job = Evaluation(examinee, split, decodings, folder, Display(progress))
         try:
             result = (
-                {"domains": job.of_domains(domains)}
-                if domains
-                else job.of_env(candidate.recipe, "")
+                {"domains": job.of_domains(domains)} if domains else job.of_env(examinee.recipe, "")
             )
         finally:
             if job.tracker and (lost := job.tracker.close()):
                 logging.getLogger(__name__).warning("%s. %s has everything.", lost, folder)
-        heading = {"format_version": FORMAT_VERSION, "policy": candidate.name, "split": split}
+        heading = {"format_version": FORMAT_VERSION, "policy": examinee.name, "split": split}
         result = heading | result | {"out": str(folder)}
         job.make_folder()
         write_text(folder / "results.json", json.dumps(result, indent=1) + "\n")
     return result
 
 
-def _decodings(candidate: Candidate, given: Collection[str]) -> dict[str, tuple[int, Sampling]]:
-    ways = candidate.recipe.decodings
+def _decodings(examinee: Examinee, given: Collection[str]) -> dict[str, tuple[int, Sampling]]:
+    ways = examinee.recipe.decodings
     if "sampled" in ways and ("temperature" in given or "sampling_top_p" in given):
         ways = {"sampled": ways["sampled"]} | ways
     # An endpoint's calls are paid for, so it plays only as it was asked to.
-    return dict(list(ways.items())[:1]) if candidate.endpoint else ways
+    return dict(list(ways.items())[:1]) if examinee.endpoint else ways
 
 
 class Evaluation:
     def __init__(
         self,
-        candidate: Candidate,
+        examinee: Examinee,
         split: str,
         decodings: Mapping[str, tuple[int, Sampling]],
         folder: Path,
         display: Display,
     ) -> None:
         self.decodings = decodings
-        self.candidate, self.split, self.folder, self.display = candidate, split, folder, display
+        self.examinee, self.split, self.folder, self.display = examinee, split, folder, display
         self.tracker: Tracker | None = None
 
     def of_domains(self, domains: Sequence[Path]) -> dict[str, Any]:
@@ -105,7 +101,7 @@ class Evaluation:
             self.display.say(f"Evaluating {domain.name}.")
             try:
                 rows[domain.name] = self.of_env(
-                    self.candidate.recipe.updated(env=domain), domain.name
+                    self.examinee.recipe.updated(env=domain), domain.name
                 )
             except (UserError, RunError) as error:
                 rows[domain.name] = {"error": str(error)}
@@ -113,12 +109,7 @@ class Evaluation:
 
     def of_env(self, recipe: Recipe, domain: str) -> dict[str, Any]:
         mixture = Mixture.of_prompts(recipe)
-        findings = [
-            f
-            for part in mixture.parts.values()
-            for f in part.findings
-            if f.code != "training_restricted"
-        ]
+        findings = [f for f in mixture.findings if f.code != "training_restricted"]
         findings += self._keep_apart(recipe, mixture)
         for finding in findings:
             self.display.finding(finding)
@@ -128,20 +119,20 @@ class Evaluation:
         ways = self.decodings
         if not any(part.score for part in mixture.parts.values()):
             ways = dict(list(ways.items())[:1])
-        play = partial(self.candidate.play, recipe, mixture, tasks, ways, self.display)
+        play = partial(self.examinee.play, recipe, mixture, tasks, ways, self.display)
         played, usage = play()
         result = self._score(recipe, played, domain)
         result |= {"usage": usage, "findings": list(map(vars, findings))}
-        if (subject := self.candidate.subject) and subject.run:
-            result["step"] = subject.step
-            baseline = play(at_start=True)[0] if subject.step else played
+        if (source := self.examinee.source) and source.run:
+            result["step"] = source.step
+            baseline = play(at_start=True)[0] if source.step else played
             result["baseline"] = self._score(recipe, baseline, domain, "baseline")
             way = result["decoding"]
             result["comparison"] = compare(recipe, baseline[way], played[way])
         return result | {"verdict": self._verdict(result)}
 
     def _keep_apart(self, recipe: Recipe, mixture: Mixture) -> list[Finding]:
-        if not (run := self.candidate.subject and self.candidate.subject.run):
+        if not (run := self.examinee.source and self.examinee.source.run):
             return []
         if self.split in ("all", "train"):
             message = f"With --split {self.split}, tasks that the run trained on may be scored too."
@@ -168,9 +159,9 @@ class Evaluation:
         return scorecard(recipe, played[headline]) | company | {"decoding": headline}
 
     def _verdict(self, result: Mapping[str, Any]) -> str:
-        candidate, success = self.candidate, result["success_rate"]
-        text = f"Scored {candidate.subject.title if candidate.subject else candidate.name}"
-        if candidate.endpoint and "temperature" in candidate.endpoint.refused_fields:
+        examinee, success = self.examinee, result["success_rate"]
+        text = f"Scored {examinee.source.title if examinee.source else examinee.name}"
+        if examinee.endpoint and "temperature" in examinee.endpoint.refused_fields:
             text += ", at its own temperature, since it refuses to be given one"
         else:
             text += f", {result['decoding']}"
@@ -201,7 +192,7 @@ class Evaluation:
         if not self.tracker:
             self.tracker = Tracker(self.folder, recipe.mlflow_experiment)
             self.tracker.log_params(
-                recipe.plain() | {"policy": self.candidate.name, "split": self.split}
+                recipe.plain() | {"policy": self.examinee.name, "split": self.split}
             )
         prefix = "/".join(["eval", *parts, ""])
         self.tracker.log_metrics(

@@ -1,100 +1,45 @@
 """Everything that can be wrong with a training job's input, found before anything is compiled."""
 
-import re
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import jax
-import numpy as np
-
-from mtrl_jax.algorithms.advantages import NEED_GROUPS, compute_advantages, find_estimator
-from mtrl_jax.algorithms.losses import Objective, clip_bounds, find_loss, token_losses
 from mtrl_jax.diagnostics.audit.data import leaks
 from mtrl_jax.diagnostics.audit.reward import scorer_findings
+from mtrl_jax.envs.fingerprints import Fingerprint
 from mtrl_jax.envs.mixture import Mixture
-from mtrl_jax.errors import UserError, describe
+from mtrl_jax.errors import UserError
 from mtrl_jax.io.display import Display
-from mtrl_jax.jobs.idle_keys import refuse_idle_keys
-from mtrl_jax.recipe import PYTHON_OBJECT, SCRATCH, Recipe, with_current_defaults
-from mtrl_jax.records import Finding
-from mtrl_jax.rollouts.collector import find_agent
-from mtrl_jax.rollouts.runner import Agent
+from mtrl_jax.jobs.algorithm_checks import checked_objective, refuse_idle_keys
+from mtrl_jax.model.loading import Model
+from mtrl_jax.recipe import SCRATCH, Recipe
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.runs.steps import choose_steps
+from mtrl_jax.serving.agents import find_agent
+from mtrl_jax.settings import SHAPE
 from mtrl_jax.training import held_out, scratch, warm_start
+from mtrl_jax.training.batches import require_same_tokens
 from mtrl_jax.training.conversation_files import Conversation
 from mtrl_jax.training.demonstrations import gather_demonstrations, opening
-from mtrl_jax.training.policy import Model, choose_steps, settle_answer_format
-
-RESUME_MAY_CHANGE = (
-    *("max_steps", "max_epochs", "val_every", "save_every", "agent", "max_failed_fraction"),
-    *("rollout_", "kv_cache_tokens", "parallelism", "micro_batch_tokens"),
-    *("max_steps_without_signal", "accepted_findings", "mlflow_experiment", "traces_per_step"),
-    *("prefill_price", "cached_price", "sample_price", "train_price"),
-)
-"""Keys, or their beginnings."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    recipe: Recipe
-    mixture: Mixture
-    agent: Agent
-    objective: Objective
-    model: Model
-    demonstrations: list[warm_start.Demonstration]
-    task_record: held_out.Record
-    findings: list[Finding]
-    """What stays true of the run, whatever its metrics."""
-
-
-def resumed_recipe(
-    run: RunFolder, source: Recipe, is_built_in: bool, overrides: dict[str, Any]
-) -> Recipe:
-    """The run's own recipe, with what this command changes: overrides, and edits to the file.
-
-    What an upgrade changed, in a default or in a built-in recipe, is no edit.
-    """
-    saved, noted = run.recipe(), run.notes().get("source_recipe")
-    first_source = with_current_defaults(noted) if noted and not is_built_in else source.plain()
-    edits = {
-        key: getattr(source, key)
-        for key, value in source.plain().items()
-        if value != first_source[key] or getattr(source, key) != value  # code, or a secret
-    }
-    recipe = saved.updated(**edits | overrides)
-    if not re.fullmatch("[0-9a-f]{40}", recipe.model_revision or ""):
-        recipe = recipe.updated(model_revision=saved.model_revision)  # the branch may have moved
-    if recipe.answer_format == "auto":
-        recipe = recipe.updated(answer_format=saved.answer_format)
-    before = saved.plain()
-    for key, value in recipe.plain().items():
-        if getattr(recipe, key) == PYTHON_OBJECT:
-            raise UserError(f"This run's {key} was passed from Python. Pass it again to resume.")
-        if before[key] not in (value, PYTHON_OBJECT) and not key.startswith(RESUME_MAY_CHANGE):
-            raise UserError(
-                f"{run.path} was trained with {key}={before[key]}, so it cannot resume with "
-                f"{key}={value}. Start a new run with another --out."
-            )
-    return recipe
+from mtrl_jax.training.plan import Plan
+from mtrl_jax.training.sources import PolicySource, open_model, settle_answer_format
 
 
 def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
     is_warm = bool(Checkpoints(run.path).steps())
-    objective = _check_algorithm(recipe)
+    objective = checked_objective(recipe)
     mixture = Mixture.of_prompts(recipe)
     teaching = mixture if not recipe.dataset else Mixture.of_env(recipe) if recipe.env else None
     for checked in dict.fromkeys(filter(None, (mixture, teaching))):
         _check_data(recipe, checked, display, is_new=not is_warm)
     if not is_warm:
-        refuse_idle_keys(recipe, mixture)
+        refuse_idle_keys(recipe, objective, mixture)
     findings = [f for part in mixture.parts.values() for f in scorer_findings(part)]
     for finding in findings:
         display.finding(finding)
     record = _earlier_record(recipe, run, mixture, is_warm, display)
+    if recipe.teacher:
+        mixture.excuse_missing_rewards()
+        record["taught"] = record.get("taught", []) + _seen_by_teacher(recipe, mixture, display)
     agent = find_agent(recipe, mixture)
     if not any(part.score for part in mixture.parts.values()):
         display.say("No val/success_rate: the tasks have no labels, and the recipe no scorer.")
@@ -102,7 +47,7 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
         display.say("No validation: no task is held out. Raise val_fraction or add tasks.")
 
     is_scratch = recipe.model_name_or_path == SCRATCH
-    model = None if is_scratch else Model.open(recipe, run)
+    model = None if is_scratch else open_model(recipe, run)
     recipe = settle_answer_format(recipe, model)
     (teaching or mixture).ask_by(recipe.answer_format)  # a dataset's prompts have no labels
     needs_warm_start = not recipe.warm_start_from and not is_warm
@@ -117,15 +62,42 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
     longest = list({task.env: task for task in by_length}.values())
     openings = [] if recipe.agent else opening(recipe, mixture, longest)
     if recipe.warm_start_from and not is_warm:
-        _check_lender(recipe, run)
+        _check_warm_start_from(recipe, run)
     if is_scratch and not run.base.exists():
         scratch.create_model(run.base, conversations or openings, recipe.seed)
-    model = model or Model.open(recipe, run)
+    model = model or open_model(recipe, run)
     for conversation, task in zip(openings, longest, strict=False):
         _check_fit(model, conversation, task.id)
     recipe = recipe.updated(model_revision=model.revision)
     demonstrations = warm_start.tokenize(model, conversations)
-    return Plan(recipe, mixture, agent, objective, model, demonstrations, record, findings)
+    teacher = _open_teacher(recipe, model, run) if recipe.teacher else None
+    return Plan(recipe, mixture, agent, objective, model, teacher, demonstrations, record, findings)
+
+
+def _open_teacher(recipe: Recipe, student: Model, run: RunFolder) -> PolicySource:
+    """A resume takes the step or the commit that the run began with."""
+    noted = run.notes().get("teacher", {})
+    keys = {key: getattr(recipe, key) for key in ("parallelism", "micro_batch_tokens")}
+    keys |= {"compute_dtype": student.config.dtype, "max_sequence_length": student.window}
+    keys |= {"kv_cache_tokens": None} | ({"model_revision": noted["revision"]} if noted else {})
+    try:
+        teacher = PolicySource.at(str(recipe.teacher), noted.get("step"), keys, trains=False)
+    except UserError as error:
+        raise UserError(f"teacher: {error}") from error
+    require_same_tokens(student, teacher.model)
+    step = teacher.step if teacher.run else None
+    run.note(teacher={"step": step, "revision": teacher.model.revision})
+    return teacher
+
+
+def _seen_by_teacher(recipe: Recipe, mixture: Mixture, display: Display) -> list[Fingerprint]:
+    """What a teacher trained on is not held out from its student."""
+    if not (teacher := RunFolder(str(recipe.teacher))).exists:
+        return []
+    record = held_out.stored_record(teacher, recipe, mixture)
+    seen = [*record["train"], *record.get("taught", ())]
+    _say_dropped(held_out.keep_apart(mixture, {"taught": seen}, False), display)
+    return seen
 
 
 def _earlier_record(
@@ -151,55 +123,9 @@ def _say_dropped(count: int, display: Display) -> None:
         display.say(f"{count} val and test tasks are left out, since the weights have seen them.")
 
 
-def _check_algorithm(recipe: Recipe) -> Objective:
-    if recipe.sampling_top_p < 1:
-        raise UserError(
-            "Training needs sampling_top_p=1: cutting off the tail biases the gradient."
-        )
-    if recipe.temperature == 0:
-        raise UserError(
-            "Training needs a temperature above 0, or a group's rollouts are all alike."
-        )
-    if recipe.group_size == 1 and recipe.advantage_method in NEED_GROUPS:
-        raise UserError(
-            f"advantage_method={recipe.advantage_method} compares a task's rollouts, so it needs "
-            "a group_size of 2 or more."
-        )
-    estimator, loss = find_estimator(recipe.advantage_method), find_loss(recipe.loss_fn)
-    bounds = clip_bounds(loss, recipe.clip_low_threshold, recipe.clip_high_threshold)
-    ones = np.ones((2, recipe.group_size, 3), np.int32)
-    trials = {
-        "loss_fn": lambda: _try_loss(partial(token_losses, loss, **bounds)),
-        "advantage_method": lambda: compute_advantages(estimator, ones, ones),
-    }
-    for key, trial in trials.items():
-        try:
-            if callable(code := getattr(recipe, key)) or ":" in code:
-                trial()
-        except Exception as error:
-            raise UserError(f"{key} fails on a trial batch. {describe(error)}") from error
-    coefficients = {k: getattr(recipe, k) for k in ("kl_coef", "entropy_coef", "exploration_coef")}
-    return Objective(False, loss, **bounds, **coefficients)
-
-
-def _try_loss(losses: Callable[..., jax.Array]) -> None:
-    """The learner passes the tokens of many episodes as one flat list, in any order."""
-    values = np.random.default_rng(0).uniform(-1, 0, (3, 12)).astype(np.float32)
-    values[1] = values[0] + values[1] / 10
-    values[2] *= np.resize([1, -1], 12)
-    together = jax.jit(losses)(*values)
-    if not np.allclose(together, jax.jit(jax.vmap(losses))(*values[..., None])[:, 0], atol=1e-5):
-        raise ValueError(
-            "A token's loss depends on other tokens, but it is given those of many episodes at "
-            "once. Make it elementwise, and set loss_aggregation for the mean."
-        )
-
-
 def _check_data(recipe: Recipe, mixture: Mixture, display: Display, is_new: bool) -> None:
-    findings = [finding for part in mixture.parts.values() for finding in part.findings]
-    for finding in [*findings, *(leaks(mixture) if is_new else ())]:
-        if finding.code == "training_restricted" and not recipe.has_training_permission:
-            raise UserError(finding.message)
+    mixture.require_training_permission()
+    for finding in [*mixture.findings, *(leaks(mixture) if is_new else ())]:
         if finding.level == "error" and is_new and finding.code not in recipe.accepted_findings:
             way_out = f"If that is meant, set accepted_findings={finding.code}."
             raise UserError(f"{finding.message} {way_out}")
@@ -207,15 +133,15 @@ def _check_data(recipe: Recipe, mixture: Mixture, display: Display, is_new: bool
     mixture.require_training_tasks()
 
 
-def _check_lender(recipe: Recipe, run: RunFolder) -> None:
-    lender = RunFolder(str(recipe.warm_start_from))
-    theirs = lender.recipe()
-    choose_steps(lender, 0)
-    for key in ("model_name_or_path", "lora_rank", "lora_alpha"):
+def _check_warm_start_from(recipe: Recipe, run: RunFolder) -> None:
+    source = RunFolder(str(recipe.warm_start_from))
+    theirs = source.recipe()
+    choose_steps(source, 0)
+    for key in Recipe.keys_with(SHAPE):
         if getattr(theirs, key) != getattr(recipe, key):
-            raise UserError(f"warm_start_from: {lender.path} has {key}={getattr(theirs, key)}.")
-    if lender.base.exists() and run.is_writer:
-        shutil.copytree(lender.base, run.base, dirs_exist_ok=True)
+            raise UserError(f"warm_start_from: {source.path} has {key}={getattr(theirs, key)}.")
+    if source.base.exists() and run.is_writer:
+        shutil.copytree(source.base, run.base, dirs_exist_ok=True)
 
 
 def _check_fit(model: Model, conversation: Conversation, task_id: str) -> None:

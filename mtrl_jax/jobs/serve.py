@@ -13,7 +13,7 @@ from mtrl_jax.io.display import Display
 from mtrl_jax.model import runtime
 from mtrl_jax.serving.app import is_loopback, listen, serving, url_of
 from mtrl_jax.serving.policy_server import policy_app
-from mtrl_jax.training.policy import PolicySource
+from mtrl_jax.training.sources import PolicySource
 
 API_KEY_VARIABLE = "MTRL_API_KEY"
 
@@ -35,14 +35,13 @@ def serve(
     runtime.prepare()
     # In bfloat16 a reply would depend on which other requests share its batch.
     overrides = {"compute_dtype": "float32" if runtime.on_cpu() else "auto"} | overrides
-    subject = PolicySource.open(model, run, checkpoint, overrides)
+    source = PolicySource.open(model, run, checkpoint, overrides)
     with (
         listen(host, port) as listener,
-        subject.model.sampling(subject.weights()) as (policy, sampler),
+        source.load().responding(shares_time=True) as responder,
     ):
-        sampler.shares_time = True
-        app = policy_app(policy, subject.recipe.sampling, subject.name, api_key)
-        Display().say(f"Serving {subject.title} at {url_of(listener)}/v1")
+        app = policy_app(responder, source.recipe.sampling, source.name, api_key)
+        Display().say(f"Serving {source.title} at {url_of(listener)}/v1")
         asyncio.run(_forever(app, listener))
 
 

@@ -11,6 +11,7 @@ from rich import box
 from rich.table import Table
 
 from mtrl_jax.diagnostics.alarms import blind_spots
+from mtrl_jax.diagnostics.transcripts import message_text
 from mtrl_jax.diagnostics.verdict import verdict
 from mtrl_jax.io.display import Display
 from mtrl_jax.records import Finding
@@ -27,7 +28,7 @@ def show_train(result: Result) -> None:
         measures = {
             **(
                 {f"success, {way}": (f"val/{way}_success_rate", _percent) for way in WAYS}
-                if "val/sampled_success_rate" in ends[1]
+                if all("val/sampled_success_rate" in row for row in ends)
                 else {"success": ("val/success_rate", _percent)}
             ),
             "constant answer": ("val/constant_success_rate", _percent),
@@ -134,6 +135,56 @@ def show_report(result: Result) -> None:
         out.say(run["verdict"])
         _show_alarms(out, run["findings"], run["passed_findings"], run["blind_spots"])
     out.say(f"Report: {result['report']}")
+
+
+def show_sweep(result: Result) -> None:
+    from mtrl_jax.diagnostics import sweep_page
+
+    out, rows = Display(results=True), sweep_page.table(result)
+    # The rest would not fit a console.
+    header = [h for h in dict.fromkeys(h for row in rows for h in row) if not h.startswith("Lead")]
+    out.table(_table(header, ([row.get(h, "") for h in header] for row in rows)))
+    for sentence in sweep_page.conclusions(result):
+        out.say(sentence)
+    out.say(f"Table:   {result['out']}/table.md\nFigure:  {result['out']}/figure.png")
+
+
+def show_episodes(result: Result) -> None:
+    """Episodes that read the same are shown once, and so are instructions."""
+    out, instructions = Display(results=True), set()
+    alike: dict[str, list[Result]] = {}
+    for episode in result["episodes"]:
+        lines = [(m["role"], message_text(m)) for m in episode["messages"]]
+        alike.setdefault(repr({**episode, "messages": lines}), []).append(episode)
+    for episode, *copies in alike.values():
+        outcome = {True: "success", False: "failure", None: "no score"}[episode["success"]]
+        facts = [
+            f"Task {episode['task']}",
+            episode["split"] + f" at step {episode['step']}" * (episode["step"] is not None),
+            "no reward" if episode["reward"] is None else f"reward {episode['reward']:.3g}",
+            outcome,
+            episode["ending"].replace("_", " ") * (episode["ending"] != "finished"),
+            f"{len(copies) + 1} times" * bool(copies),
+        ]
+        style = {"success": "bold green", "failure": "bold red"}.get(outcome, "bold")
+        out.say(", ".join(filter(None, facts)), style)
+        lines = []
+        for message in episode["messages"]:
+            role, text = message["role"], message_text(message)
+            lines += [("reasoning", message.get("reasoning_content"))] * (
+                "reasoning_content" in message
+            )
+            lines.append(
+                (role, "(as above)" if role == "system" and text in instructions else text)
+            )
+            instructions |= {text} if role == "system" else set()
+        labels = ", ".join(f"{name}: {value}" for name, value in episode["labels"].items())
+        lines += [line for line in (("label", labels), ("error", episode["error"])) if line[1]]
+        for role, text in lines:
+            indented = text.replace("\n", "\n" + " " * 13)
+            out.say(f"  {role + ':':11}{indented}", "blue" if role == "assistant" else "")
+        out.say("")
+    out.say(f"Episodes: {len(result['episodes'])}")
 
 
 def show_export(result: Result) -> None:

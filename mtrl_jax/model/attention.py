@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from mtrl_jax.model.precision import KEPT, from_storage, product, to_storage
+from mtrl_jax.model.precision import SAVED, from_storage, product, to_storage
 
 MASKED = -1e30
 
@@ -86,7 +86,7 @@ def _attend_forward(queries: Array, kv: Array, view: Visibility, dtype: str) -> 
     blocks = to_storage(_to_blocks(kv, view), dtype)
     outputs, log_totals = attend_blocks(queries, lambda b: blocks[b], kv.shape[2], view, dtype)
     saved = to_storage(queries, dtype), blocks, to_storage(outputs, dtype), log_totals
-    queries, blocks, outputs, log_totals = (checkpoint_name(array, KEPT) for array in saved)
+    queries, blocks, outputs, log_totals = (checkpoint_name(array, SAVED) for array in saved)
     outputs = from_storage(outputs, "float32")
     return outputs, (queries, blocks, view, outputs, log_totals)
 

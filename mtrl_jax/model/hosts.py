@@ -1,6 +1,8 @@
 """The processes of a job that spans hosts. Each runs the same loop on its share of the tasks."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -49,11 +51,27 @@ def gather(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    try:
+    with _watching_others():
         sizes = multihost_utils.process_allgather(np.int32(len(data)))
         # A power of two, so that few shapes are ever compiled.
         padded = np.pad(data, (0, 2 ** int(sizes.max()).bit_length() - len(data)))
         parts = multihost_utils.process_allgather(padded)
         return [json.loads(part.tobytes().rstrip(b"\0")) for part in parts]
+
+
+def total(array: np.ndarray) -> np.ndarray:
+    """The sum of every process's `array`, [rows, columns]."""
+    if jax.process_count() == 1:
+        return array
+    columns = array.shape[1]
+    padded = np.pad(array, ((0, 0), (0, 2 ** columns.bit_length() - columns)))
+    with _watching_others():
+        return np.asarray(multihost_utils.process_allgather(padded)).sum(0)[:, :columns]
+
+
+@contextmanager
+def _watching_others() -> Iterator[None]:
+    try:
+        yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         raise RunError(f"Another process of this job has stopped: {error}") from error

@@ -37,6 +37,8 @@ def target_logprobs(
     `hidden` is [tokens, width]; the rest are [targets], with a negative source for padding.
     Logits exist only for distinct sources, a chunk at a time, forward and backward.
     """
+    chex.assert_rank([head, hidden, sources], [2, 2, 1])
+    chex.assert_type([sources, labels], int)
     chex.assert_equal_shape([sources, labels])
     real = sources >= 0
     is_source = jnp.zeros(len(hidden), jnp.int32).at[jnp.maximum(sources, 0)].max(real)
@@ -72,6 +74,8 @@ def draw_tokens(
     of the vocabulary, then a token in it, lets many draws share a row at almost no cost.
     Log-probs are those before the top-p cut.
     """
+    chex.assert_shape([greedy, top_p], logits.shape[:1])
+    chex.assert_shape(uniforms, (len(rows), 2))
     logprobs = jax.nn.log_softmax(logits)
     probs = jax.lax.cond((top_p < 1).any(), _keep_nucleus, lambda p, _: p, jnp.exp(logprobs), top_p)
     blocks = jnp.pad(probs, ((0, 0), (0, -probs.shape[1] % DRAW_BLOCK)))

@@ -57,7 +57,7 @@ class Placement:
 
     def sharding(self, names: Any, shape: tuple[int, ...]) -> NamedSharding:
         axis = _split_axis(set(names), len(shape)) if self.sharded else None
-        if axis is None or shape[axis] % len(self.devices):
+        if axis is None or len(shape) < -axis or shape[axis] % len(self.devices):
             return NamedSharding(self.mesh, PartitionSpec())
         return NamedSharding(self.mesh, PartitionSpec(*[None] * (len(shape) + axis), "devices"))
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-KEPT = "kept"
+SAVED = "saved"
 FEW_TOKENS = 64
 
 
@@ -30,12 +30,14 @@ def from_storage(stored: Array, dtype: str) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def kept(values: Array, dtype: str) -> Array:
+def saved_for_backward(values: Array, dtype: str) -> Array:
     """`values` rounded to `dtype`, and stored for the backward pass, which redoes all the rest."""
-    return from_storage(checkpoint_name(to_storage(values, dtype), KEPT), "float32")
+    return from_storage(checkpoint_name(to_storage(values, dtype), SAVED), "float32")
 
 
-kept.defjvp(lambda dtype, values, tangents: (kept.fun(values[0], dtype), tangents[0]))
+saved_for_backward.defjvp(
+    lambda dtype, values, tangents: (saved_for_backward.fun(values[0], dtype), tangents[0])
+)
 
 
 def product(spec: str, left: Array, right: Array, dtype: str) -> Array:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from pathlib import Path
 
 import jax
@@ -39,3 +40,14 @@ def fastest_dtype() -> str:
         return "bfloat16"
     cpu = Path("/proc/cpuinfo")
     return "bfloat16" if cpu.exists() and "avx512_bf16" in cpu.read_text() else "float32"
+
+
+def hardware() -> str:
+    """In words, for the record of a measurement."""
+    if not on_cpu():
+        return f"{jax.device_count()} {jax.devices()[0].device_kind}"
+    cpu = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", cpu.read_text() if cpu.exists() else "")
+    precision = "with" if fastest_dtype() == "bfloat16" else "without"
+    cores = f"{os.cpu_count()} cores of {name[1].strip() if name else 'a CPU'} {precision} bfloat16"
+    return cores + (f", as {jax.device_count()} devices" if jax.device_count() > 1 else "")

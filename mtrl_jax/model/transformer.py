@@ -7,13 +7,14 @@ cache) and the learner (a prefix tree) run the same model. Layers are stacked an
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from mtrl_jax.model.config import ModelConfig
-from mtrl_jax.model.precision import KEPT, kept, linear
+from mtrl_jax.model.precision import SAVED, linear, saved_for_backward
 
 Weights = dict[str, Any]
 """Flax collections: "params", and "lora" when the rank is above 0."""
@@ -47,7 +48,9 @@ class Projection(nn.Module):
 
             down = self.variable("lora", "A", uniform).value
             up = self.variable("lora", "B", jnp.zeros, (self.features, rank)).value
-            narrow = kept(linear(x, down, config.dtype) * config.lora_alpha / rank, config.dtype)
+            narrow = saved_for_backward(
+                linear(x, down, config.dtype) * config.lora_alpha / rank, config.dtype
+            )
             y += linear(narrow, up, config.dtype)
         return y
 
@@ -76,7 +79,7 @@ class Layer(nn.Module):
 
         def heads(name: str, inputs: Array, count: int) -> Array:
             projected = project(name, inputs, count * config.head_size).reshape(len(x), count, -1)
-            return kept(projected, config.dtype) if config.qk_norm else projected
+            return saved_for_backward(projected, config.dtype) if config.qk_norm else projected
 
         normed = Norm(config, name="input_layernorm")(x)
         queries = heads("q_proj", normed, config.heads)
@@ -88,14 +91,16 @@ class Layer(nn.Module):
         kv = jnp.stack([_rotate(keys, *rotation), values], axis=1)
         attended, state, layer_output = self.attend(queries, kv, state, layer_input)
         mixed = project("o_proj", attended.reshape(len(x), -1), config.width)
-        x = kept(x + mixed * config.residual_scale, "float32")
+        x = saved_for_backward(x + mixed * config.residual_scale, "float32")
 
         normed = Norm(config, name="post_attention_layernorm")(x)
         if config.fused_mlp:
             gate, up = jnp.split(project("input_linear", normed, 2 * config.mlp_width), 2, axis=-1)
         else:
             gate, up = (project(n, normed, config.mlp_width) for n in ("gate_proj", "up_proj"))
-        gated = nn.silu(kept(gate, config.dtype)) * kept(up, config.dtype)
+        gated = nn.silu(saved_for_backward(gate, config.dtype)) * saved_for_backward(
+            up, config.dtype
+        )
         down = "output_linear" if config.fused_mlp else "down_proj"
         x += project(down, gated, config.width) * config.residual_scale
         return (x, state), layer_output
@@ -109,12 +114,14 @@ class Transformer(nn.Module):
         self, tokens: Array, positions: Array, attend: Attend, state: Any, layer_inputs: Any
     ) -> tuple[Array, Any, Any]:
         """Final hidden states [tokens, width], attention's state, and its stacked outputs."""
+        chex.assert_rank(tokens, 1)
+        chex.assert_equal_shape([tokens, positions])
         config = self.config
         embedding = self.param("embed_tokens", _NORMAL, (config.vocab_size, config.width))
         if not config.tied:
             self.param("lm_head", _NORMAL, embedding.shape)
         angles = positions[:, None, None] * jnp.array(config.rope_frequencies, jnp.float32)
-        policy = None if config.remat else jax.checkpoint_policies.save_only_these_names(KEPT)
+        policy = None if config.remat else jax.checkpoint_policies.save_only_these_names(SAVED)
         layers = nn.scan(
             nn.remat(Layer, prevent_cse=False, policy=policy),
             variable_axes={"params": 0, "lora": 0},

@@ -1,127 +1,131 @@
-"""Rollouts on an event loop of their own, for callers that block: a learner, or a notebook."""
+"""Groups of episodes on demand, for code that is not asynchronous."""
 
 import asyncio
-import concurrent.futures
-import inspect
-import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
-from contextlib import AsyncExitStack, suppress
-from typing import Any, Self, TypeVar
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any, Self
 
+from mtrl_jax.envs.environment import SPLITS
 from mtrl_jax.envs.mixture import Mixture
-from mtrl_jax.errors import RunError, UserError
-from mtrl_jax.io.user_code import import_function
-from mtrl_jax.recipe import Recipe
+from mtrl_jax.errors import RunError, UserError, suggest
 from mtrl_jax.records import Group, Sampling, Task
-from mtrl_jax.rollouts.responders import Policy
-from mtrl_jax.rollouts.rollout import tool_agent
-from mtrl_jax.rollouts.runner import TEARDOWN_S, Agent, EpisodeRunner
+from mtrl_jax.rollouts.agent import Agent
+from mtrl_jax.rollouts.event_loop import EventLoop
+from mtrl_jax.rollouts.responders import Responder
+from mtrl_jax.rollouts.runner import TEARDOWN_S, EpisodeRunner
+from mtrl_jax.sampling.protocol import Sampler, Versioned
+from mtrl_jax.settings import RolloutSettings
 
-T = TypeVar("T")
-TICK_S = 0.25
 STALL_S = 30.0
 
 
-class Rollouts:
-    def __init__(self, recipe: Recipe, mixture: Mixture, policy: Policy, agent: Agent) -> None:
-        self.runner = EpisodeRunner(recipe, mixture, policy, agent)
-        self.on_tick: Callable[[], None] = lambda: None
-        """Called now and then on the thread that waits."""
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="mtrl", daemon=True)
-        self._resources = AsyncExitStack()
-        self._jobs: set[Future[Any]] = set()
+class Collector:
+    """Plays an environment's tasks. `open_collector` makes one for a policy."""
+
+    def __init__(
+        self,
+        settings: RolloutSettings,
+        mixture: Mixture,
+        responder: Responder,
+        agent: Agent,
+        sampler: Sampler | None = None,
+        on_tick: Callable[[EpisodeRunner], None] = lambda runner: None,
+        in_step: bool = True,
+    ) -> None:
+        """`in_step` has the sampler wait for all open episodes, so that results repeat exactly."""
+        self.settings, self.mixture, self._sampler = settings, mixture, sampler
+        # How many requests another agent has open is anybody's guess.
+        expect = [sampler.expect] if sampler and in_step and not settings.agent else []
+        self.runner = EpisodeRunner(settings, mixture, responder, agent, *expect)
+        self._on_tick, self._resources = on_tick, AsyncExitStack()
+        self._draws, self._collections = mixture.draws(settings.seed, "train"), count()
+        self._is_open = False
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        patience_s = self.settings.rollout_timeout + STALL_S
+        self.loop, self._is_open = EventLoop(patience_s, lambda: self._on_tick(self.runner)), True
         try:
-            for part in (self.runner.policy, self.runner.agent):
+            parts: list[Any] = [self.runner.responder, self.runner.agent]
+            for part in parts:
                 if hasattr(part, "__aenter__"):
-                    self.wait(self.start(self._resources.enter_async_context(part)))  # type: ignore[arg-type]
+                    self.loop.wait(self.loop.start(self._resources.enter_async_context(part)))
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        for job in list(self._jobs):
-            job.cancel()
-        with suppress(TimeoutError):
-            self.start(self._shut_down()).result(TEARDOWN_S + 5)
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join(1)
-        if not self._thread.is_alive():
-            self._loop.close()
+        self._is_open = False
+        self.loop.close(self._release(), TEARDOWN_S + 5)
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        job = asyncio.run_coroutine_threadsafe(work, self._loop)
-        self._jobs.add(job)
-        job.add_done_callback(self._jobs.discard)
-        return job
+    def tasks(self, split: str) -> list[Task]:
+        """Those of `train`, `val`, `test` or `all`."""
+        if split not in (*SPLITS, "all"):
+            raise UserError(f"Unknown split '{split}'. {suggest(split, (*SPLITS, 'all'))}")
+        return self.mixture.tasks(split)
 
-    def wait(self, job: Future[T]) -> T:
-        """Rollouts time themselves out, so only a blocked loop could make this wait for ever."""
-        patience = self.runner.recipe.rollout_timeout + STALL_S
-        alive, last_alive = threading.Event(), time.monotonic()
-        while not concurrent.futures.wait([job], TICK_S).done:
-            self.on_tick()
-            if alive.is_set():
-                last_alive = time.monotonic()
-                alive.clear()
-            elif time.monotonic() - last_alive > patience:
-                raise RunError(
-                    f"An async tool, reward or agent blocked the event loop for {patience:g} s. "
-                    "Write code that blocks as a plain function, which gets its own thread."
-                )
-            self._loop.call_soon_threadsafe(alive.set)
-        return job.result()
+    def draw(self, count: int) -> list[Task]:
+        """The next training tasks, in the order in which `train` would take them."""
+        self.mixture.require_training_permission()
+        return list(islice(self._draws, count))
 
-    def run(
+    def collect(
+        self, tasks: Sequence[Task], group_size: int = 1, *, greedy: bool = False
+    ) -> list[Group]:
+        """`group_size` episodes of each task, with their rewards and scores."""
+        if group_size < 1:
+            raise UserError(f"group_size should be 1 or more, not {group_size}.")
+        sampling = self.settings.sampling
+        sampling = Sampling(sampling.max_tokens, 0) if greedy else sampling
+        placed = list(map(self._placed, tasks))
+        groups = self.play(placed, group_size, sampling, "collect", next(self._collections))
+        require_verdicts(self.settings, groups, "collect")
+        return groups
+
+    def publish(self, policy: Versioned) -> None:
+        """Sample from this policy from now on. Open episodes carry on."""
+        assert self._sampler, "only a model of our own takes new weights"
+        self._sampler.publish(policy.weights, policy.version)
+
+    def play(
         self, tasks: Sequence[Task], size: int, sampling: Sampling, *purpose: int | str
     ) -> list[Group]:
-        return self.wait(self.start(self.runner.groups(tasks, size, sampling, *purpose)))
+        """The episodes' randomness comes from the seed and `purpose` alone."""
+        if not self._is_open:
+            raise UserError("This collector is closed. Use it inside its `with` block.")
+        return self.loop.wait(self.loop.start(self.runner.groups(tasks, size, sampling, *purpose)))
 
-    async def _shut_down(self) -> None:
+    @property
+    def usage(self) -> Counter[str]:
+        """The tokens of all that it has played: `prefill`, `cached` and `sample`."""
+        return Counter(getattr(self.runner.responder, "usage", {}))
+
+    def _placed(self, task: Task) -> Task:
+        if task.env in (names := list(self.mixture.parts)):
+            return task
+        if len(names) > 1:
+            raise UserError(f"Set the task's env to one of {', '.join(names)}.")
+        return replace(task, env=names[0])
+
+    async def _release(self) -> None:
         # Cancelled episodes close their worlds first.
         deadline = time.monotonic() + TEARDOWN_S
         while self.runner.unfinished and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         await self._resources.aclose()
-        if rest := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in rest:
-                task.cancel()
-            await asyncio.wait(rest, timeout=1)
 
 
-def find_agent(recipe: Recipe, mixture: Mixture) -> Agent:
-    """The built-in agent, a Python function, or agents behind URLs."""
-    agent = recipe.agent
-    if not agent:
-        for name in (name for name, part in mixture.parts.items() if not part.reward):
-            raise UserError(
-                f"{recipe.dataset or name} has no reward. Label every task, give a reward "
-                "function, or set agent to one that reports a reward."
-            )
-        return tool_agent
-    if isinstance(agent, list) or (isinstance(agent, str) and "://" in agent):
-        from mtrl_jax.serving.external_agents import ExternalAgents
-
-        return ExternalAgents(recipe, agent if isinstance(agent, list) else agent.split(","))
-    function = import_function(agent)
-    if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
-        raise UserError(f"agent {agent} should be a URL, or an `async def` that takes a rollout.")
-    return function
-
-
-def require_verdicts(recipe: Recipe, groups: Sequence[Group], what: str) -> None:
+def require_verdicts(settings: RolloutSettings, groups: Sequence[Group], what: str) -> None:
     episodes = [episode for group in groups for episode in group]
     failed = [episode for episode in episodes if episode.reward is None]
-    if len(failed) > recipe.max_failed_fraction * len(episodes):
+    if len(failed) > settings.max_failed_fraction * len(episodes):
         # One rollout's crash often makes the others time out.
         cause = min(failed, key=lambda episode: episode.ending == "timed_out").error
         raise RunError(
             f"{len(failed)} of {len(episodes)} rollouts failed in {what}, which is more than "
-            f"max_failed_fraction ({recipe.max_failed_fraction:g}). The first cause: {cause}"
+            f"max_failed_fraction ({settings.max_failed_fraction:g}). The first cause: {cause}"
         )

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 from mtrl_jax.algorithms.seeds import derive_seed
 from mtrl_jax.chat.format import ChatFormat
@@ -17,7 +17,8 @@ from mtrl_jax.envs.environment import Script
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError, UserError, describe
 from mtrl_jax.io.http_client import Endpoint, Refused
-from mtrl_jax.records import Message, Sample, Sampling, Task, ToolCall, ToolChoice, ToolSchema, Turn
+from mtrl_jax.records import Message, Sampling, Task, ToolCall, ToolChoice, ToolSchema, Turn
+from mtrl_jax.sampling.protocol import Sampler
 
 MAX_CHARACTERS_PER_TOKEN = 32
 """Tokenising megabytes only to refuse them would hold up every episode."""
@@ -47,25 +48,13 @@ class ChatCall:
     choice: ToolChoice = ToolChoice()
 
 
-Policy = Callable[[ChatCall], Awaitable[Turn]]
-
-
-class TokenSource(Protocol):
-    async def generate(
-        self,
-        prompt_ids: Sequence[int],
-        sampling: Sampling,
-        seed: int,
-        watch: Any,
-        episode: int,
-        turn: int,
-    ) -> Sample: ...
+Responder = Callable[[ChatCall], Awaitable[Turn]]
 
 
 class ModelResponder:
     """Renders, samples and parses. Every agent's calls to our model come through here."""
 
-    def __init__(self, chat: ChatFormat, sampler: TokenSource, window: int) -> None:
+    def __init__(self, chat: ChatFormat, sampler: Sampler, window: int) -> None:
         self.chat, self.sampler, self.window = chat, sampler, window
         self.usage = Counter(prefill=0, cached=0, sample=0)
 
@@ -168,7 +157,7 @@ class EndpointResponder:
         return turn if original == reply else replace(turn, original=original)
 
 
-def scripted_responder(script_for: Callable[[Task], Script]) -> Policy:
+def scripted_responder(script_for: Callable[[Task], Script]) -> Responder:
     """A script as a policy. It is run again from the start for each call, so it keeps no state."""
 
     async def reply(call: ChatCall) -> Turn:

@@ -1,4 +1,4 @@
-"""The recorder: an agent's handle on one episode. And the built-in agent."""
+"""An agent's handle on one episode, which records all that passes through it."""
 
 import copy
 import time
@@ -26,7 +26,7 @@ from mtrl_jax.records import (
     Turn,
 )
 from mtrl_jax.redaction import hide_secrets
-from mtrl_jax.rollouts.responders import ChatCall, ContextFull, Policy
+from mtrl_jax.rollouts.responders import ChatCall, ContextFull, Responder
 from mtrl_jax.rollouts.side_calls import final_turn
 
 UNKNOWN_TOOL = "No tool is named"
@@ -43,19 +43,20 @@ class Rollout:
     """What an agent, `async def agent(rollout)`, is given.
 
     `task` is the task, `messages` the opening messages and `tools` the environment's tool schemas.
+    `open`, `take_turn` and `episode` are for whoever runs the agent.
     """
 
     def __init__(
-        self, task: Task, policy: Policy, sampling: Sampling, max_turns: int, seed: int
+        self, task: Task, policy: Responder, sampling: Sampling, max_turns: int, seed: int
     ) -> None:
         self.task, self.sampling = task, sampling
         self.messages: list[Message] = []
         self.tools: list[ToolSchema] = []
-        self._policy, self._max_turns, self._seed = policy, max_turns, seed
-        self._world: World | None = None
-        self._toolbox: dict[str, Tool] = {}
-        self._turns: list[Turn] = []
-        self._results: list[ToolResult] = []
+        self.responder, self._max_turns, self._seed = policy, max_turns, seed
+        self.world: World | None = None
+        self.toolbox: dict[str, Tool] = {}
+        self.turns: list[Turn] = []
+        self.tool_results: list[ToolResult] = []
         self._ending: Ending = "finished"
         self._calls = self._open_calls = 0
         self._submits = self._reminded = False
@@ -63,7 +64,7 @@ class Rollout:
     @property
     def is_over(self) -> bool:
         """Whether a tool has ended the episode. Another `chat` or `run_tool` ends the agent."""
-        return any(result.is_final for result in self._results)
+        return any(result.is_final for result in self.tool_results)
 
     async def chat(
         self,
@@ -74,7 +75,7 @@ class Rollout:
         stop: Sequence[str] = (),
     ) -> Message:
         """One turn: the policy's reply. At the turn or context limit, this ends the agent."""
-        turn = await self._record(
+        turn = await self.take_turn(
             messages, self.tools if tools is None else tools, max_tokens, stop
         )
         return copy.deepcopy(turn.reply)
@@ -84,13 +85,13 @@ class Rollout:
         if self.is_over:
             raise EpisodeOver
         name, arguments = requested["function"]["name"], call_arguments(requested)
-        turn, started = len(self._turns) - 1, time.time()
+        turn, started = len(self.turns) - 1, time.time()
         try:
             if name == INVALID_CALL or arguments is None:
                 raise ValueError("A tool call is one JSON object with a name and its arguments.")
-            if name not in self._toolbox:
-                raise ValueError(f"{UNKNOWN_TOOL} '{name}'. {suggest(name, self._toolbox)}")
-            output = await call(self._toolbox[name].run, copy.deepcopy(arguments))
+            if name not in self.toolbox:
+                raise ValueError(f"{UNKNOWN_TOOL} '{name}'. {suggest(name, self.toolbox)}")
+            output = await call(self.toolbox[name].run, copy.deepcopy(arguments))
             if isinstance(output, AsyncIterable):
                 output = [item async for item in output]
             text, is_error = output_text(output), False
@@ -98,8 +99,8 @@ class Rollout:
             if is_outage(error):
                 raise
             text, is_error = f"Error: {message_of(error) or type(error).__name__}".strip(), True
-        is_final = not is_error and self._toolbox[name].ends_episode
-        self._results.append(
+        is_final = not is_error and self.toolbox[name].ends_episode
+        self.tool_results.append(
             ToolResult(turn, name, arguments or {}, text, is_error, started, time.time(), is_final)
         )
         return {"role": "tool", "tool_call_id": requested.get("id", ""), "content": text}
@@ -112,24 +113,24 @@ class Rollout:
         if self._reminded:
             return None
         text = None
-        if self._world and type(self._world).respond is not World.respond:
-            text = await call(self._world.respond, reply["content"])
+        if self.world and type(self.world).respond is not World.respond:
+            text = await call(self.world.respond, reply["content"])
         if text is None and self._submits and parse_answer(reply["content"]) is None:
             text, self._reminded = REMINDER, True
         return None if text is None else {"role": "user", "content": str(text)}
 
-    async def _open(self, environment: Environment) -> None:
+    async def open(self, environment: Environment) -> None:
         if environment.world is World:  # runs none of the user's code, so it needs no thread
-            self._toolbox = environment.toolbox(World(self.task))
+            self.toolbox = environment.toolbox(World(self.task))
         else:
-            self._world = world = await call(environment.world, self.task, if_abandoned=_close)
-            self._toolbox = await call(environment.toolbox, world)
-        self.messages = environment.opening(self.task, self._toolbox)
-        if submit := environment.submit_tool(self.task, self._toolbox):
-            self._toolbox[submit.name], self._submits = submit, True
-        self.tools = [tool.schema for tool in self._toolbox.values()]
+            self.world = world = await call(environment.world, self.task, if_abandoned=_close)
+            self.toolbox = await call(environment.toolbox, world)
+        self.messages = environment.opening(self.task, self.toolbox)
+        if submit := environment.submit_tool(self.task, self.toolbox):
+            self.toolbox[submit.name], self._submits = submit, True
+        self.tools = [tool.schema for tool in self.toolbox.values()]
 
-    async def _record(
+    async def take_turn(
         self,
         messages: Any,
         tools: Any,
@@ -144,14 +145,14 @@ class Rollout:
         cap = min(max_tokens or self.sampling.max_tokens, self.sampling.max_tokens)
         sampling = replace(self.sampling, max_tokens=cap, stop=stop)
         asked = list(map(_without_secrets, clean_messages(messages))), clean_tools(tools), sampling
-        if len(self._turns) + self._open_calls >= self._max_turns:
+        if len(self.turns) + self._open_calls >= self._max_turns:
             self._ending = "turn_cap"
             raise EpisodeOver
         request = ChatCall(
             *asked,
             self._seed,
             self._calls,
-            self._turns,
+            self.turns,
             self.task,
             on_text,
             self._submits,
@@ -161,38 +162,22 @@ class Rollout:
         self._open_calls += 1
         started = time.time()
         try:
-            turn = await self._policy(request)
+            turn = await self.responder(request)
         except ContextFull:
             self._ending = "context_full"
-            if not self._turns:
+            if not self.turns:
                 raise
             raise EpisodeOver from None
         finally:
             self._open_calls -= 1
-        self._ending = self._ending if self._turns else "finished"  # a shorter prompt did fit
-        self._turns.append(replace(turn, started=started, ended=time.time()))
-        return self._turns[-1]
+        self._ending = self._ending if self.turns else "finished"  # a shorter prompt did fit
+        self.turns.append(replace(turn, started=started, ended=time.time()))
+        return self.turns[-1]
 
-    def _episode(self) -> Episode:
-        results = self._results or _results_in(self._turns)
-        final = final_turn(self.task, self._turns)
-        return Episode(
-            self.task, tuple(self._turns), tuple(results), self._ending, final_turn=final
-        )
-
-
-async def tool_agent(rollout: Rollout) -> None:
-    """Ask, run the tools that were called, and ask again, until the episode is done."""
-    messages = rollout.messages
-    while not rollout.is_over:
-        reply = await rollout.chat(messages)
-        messages.append(reply)
-        if "tool_calls" in reply:
-            messages += [await rollout.run_tool(requested) for requested in reply["tool_calls"]]
-        elif answer := await rollout.respond(reply):
-            messages.append(answer)
-        else:
-            return
+    def episode(self) -> Episode:
+        results = self.tool_results or _results_in(self.turns)
+        final = final_turn(self.task, self.turns)
+        return Episode(self.task, tuple(self.turns), tuple(results), self._ending, final_turn=final)
 
 
 def _without_secrets(message: Message) -> Message:

@@ -9,7 +9,7 @@ import logging
 import sysconfig
 import traceback
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,19 +21,17 @@ from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.verdicts import as_reward, as_score
 from mtrl_jax.errors import RunError, describe
-from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Blame, Episode, Group, Sampling, Score, Task
 from mtrl_jax.redaction import printable
-from mtrl_jax.rollouts.responders import Policy
+from mtrl_jax.rollouts.agent import Agent
+from mtrl_jax.rollouts.responders import Responder
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
+from mtrl_jax.settings import RolloutSettings
 
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 TEARDOWN_S = 10.0
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
-
-Agent = Callable[[Rollout], Awaitable[Any]]
-"""Plays an episode. What it returns, unless that is None, is the reward."""
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +41,21 @@ class AgentFailed(Exception):
 
 
 class EpisodeRunner:
-    def __init__(self, recipe: Recipe, mixture: Mixture, policy: Policy, agent: Agent) -> None:
-        self.recipe, self.mixture, self.policy, self.agent = recipe, mixture, policy, agent
+    def __init__(
+        self,
+        settings: RolloutSettings,
+        mixture: Mixture,
+        responder: Responder,
+        agent: Agent,
+        on_active: Callable[[int], None] = lambda episodes: None,
+    ) -> None:
+        """`on_active` is told how many episodes can be running, whenever that changes."""
+        self.settings, self.mixture = settings, mixture
+        self.responder, self.agent, self._on_active = responder, agent, on_active
         self.counts = Counter(started=0, finished=0, failed=0, timed_out=0, cancelled=0)
         """Attempts: each one that started ends under exactly one of the other names."""
         self.unfinished = self.delivered = 0
-        self.on_active: Callable[[int], None] = lambda episodes: None
-        """Told how many episodes can be running, whenever that changes."""
-        self._slots = asyncio.Semaphore(recipe.rollout_max_concurrency)
+        self._slots = asyncio.Semaphore(settings.rollout_max_concurrency)
 
     async def groups(
         self,
@@ -65,7 +70,7 @@ class EpisodeRunner:
         episodes = await asyncio.gather(
             *(
                 self._episode(
-                    task, sampling, derive_seed(self.recipe.seed, *purpose, draw, member), trains
+                    task, sampling, derive_seed(self.settings.seed, *purpose, draw, member), trains
                 )
                 for draw, task in enumerate(tasks)
                 for member in range(size)
@@ -75,19 +80,19 @@ class EpisodeRunner:
 
     def _count_unfinished(self, change: int) -> None:
         self.unfinished += change
-        self.on_active(min(self.unfinished, self.recipe.rollout_max_concurrency))
+        self._on_active(min(self.unfinished, self.settings.rollout_max_concurrency))
 
     async def _episode(self, task: Task, sampling: Sampling, seed: int, trains: bool) -> Episode:
         retried: list[Blame] = []
         try:
-            for retry in range(self.recipe.rollout_max_retries + 1):
+            for retry in range(self.settings.rollout_max_retries + 1):
                 if retry:
                     await asyncio.sleep(
                         min(FIRST_BACKOFF_S * 2 ** min(retry - 1, 20), LONGEST_BACKOFF_S)
                     )
                     seed = derive_seed(seed, "retry")
                 async with self._slots:
-                    rollout = Rollout(task, self.policy, sampling, self.recipe.max_turns, seed)
+                    rollout = Rollout(task, self.responder, sampling, self.settings.max_turns, seed)
                     episode = await self._attempt(rollout)
                 may_retry = episode.blame == "outage" or (trains and episode.blame == "policy")
                 if episode.ending not in ("failed", "timed_out") or not may_retry:
@@ -102,7 +107,7 @@ class EpisodeRunner:
 
     async def _attempt(self, rollout: Rollout) -> Episode:
         self.counts["started"] += 1
-        state, timeout = "cancelled", self.recipe.rollout_timeout
+        state, timeout = "cancelled", self.settings.rollout_timeout
         work = asyncio.create_task(self._play(rollout, self.mixture.parts[rollout.task.env]))
         try:
             # Unlike a timeout, this returns on time even if the work ignores being cancelled.
@@ -110,11 +115,11 @@ class EpisodeRunner:
             if not work.done():
                 cause = f"No verdict within rollout_timeout ({timeout:g} s)."
                 # A hung tool cannot be told from a policy that made it hang.
-                blame: Blame = "policy" if rollout._turns else "outage"
-                episode = replace(rollout._episode(), ending="timed_out", error=cause, blame=blame)
+                blame: Blame = "policy" if rollout.turns else "outage"
+                episode = replace(rollout.episode(), ending="timed_out", error=cause, blame=blame)
             elif work.cancelled():
                 episode = replace(
-                    rollout._episode(), ending="failed", error="CancelledError", blame="outage"
+                    rollout.episode(), ending="failed", error="CancelledError", blame="outage"
                 )
             else:
                 episode = work.result()
@@ -123,25 +128,25 @@ class EpisodeRunner:
         finally:
             work.cancel()
             self.counts[state] += 1
-            await tear_down(rollout._world)
+            await tear_down(rollout.world)
 
     async def _play(self, rollout: Rollout, environment: Environment) -> Episode:
         given = None
         try:
-            await rollout._open(environment)
+            await rollout.open(environment)
             try:
                 given = await self.agent(rollout)
             except* EpisodeOver:
                 pass
-            if not rollout._turns:
+            if not rollout.turns:
                 raise ValueError("The agent finished without calling the model.")
         except (Exception, SystemExit) as error:
-            episode = _ended_by(error, rollout._episode())
+            episode = _ended_by(error, rollout.episode())
             if episode.ending != "crashed":
                 return episode
         else:
-            episode = rollout._episode()
-        return await _judge(episode, environment, rollout._world, given)
+            episode = rollout.episode()
+        return await _judge(episode, environment, rollout.world, given)
 
 
 def _ended_by(error: BaseException, episode: Episode) -> Episode:

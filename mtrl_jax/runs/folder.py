@@ -128,6 +128,9 @@ class RunFolder:
             with self._metrics.open("a", encoding="utf-8") as file:
                 file.write(_line(metrics))
 
+    def write_metrics(self, rows: Sequence[Metrics]) -> None:
+        self._write(self._metrics, "".join(map(_line, rows)))
+
     def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
         if self.is_writer:
             write_episodes(self._episodes(kind, step), groups)
@@ -136,6 +139,12 @@ class RunFolder:
         """None if the step has none, or they were deleted to save space."""
         path = self._episodes(kind, step)
         return read_episodes(path) if path.exists() else []
+
+    def episode_steps(self, kind: str) -> list[int]:
+        numbers = (
+            path.stem.partition("-")[2] for path in self.path.glob(f"episodes/{kind}-*.jsonl")
+        )
+        return sorted(int(number) for number in numbers if number.isdecimal())
 
     def cut_back(self, step: int, kept: Sequence[Metrics], others: Sequence[Path]) -> None:
         """Move the steps after `step`, which a resume will run again, and `others` aside."""
@@ -148,7 +157,7 @@ class RunFolder:
                 write_text(aside / self._metrics.name, (_line(r) for r in rows if r["step"] > step))
                 for path in later:
                     path.rename(aside / path.name)
-        write_text(self._metrics, map(_line, kept))
+        self.write_metrics(kept)
 
     def _episodes(self, kind: str, step: int) -> Path:
         return self.path / "episodes" / f"{kind}-{step:06}.jsonl"

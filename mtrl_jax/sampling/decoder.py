@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from mtrl_jax.model.transformer import Weights, output_embedding
 from mtrl_jax.records import Sample, Sampling
 from mtrl_jax.sampling import kv_pool
 from mtrl_jax.sampling.prefix_cache import ROOT, PrefixCache
+from mtrl_jax.sampling.protocol import Watcher
 
 DRAW_SIZES = (8, 16, 32, 128)
 MAX_REQUESTS = DRAW_SIZES[-1]
@@ -36,9 +37,6 @@ class Shapes(NamedTuple):
 # A tile's queries all meet the keys of any one of them, so small tiles waste least.
 CPU_SHAPES = Shapes({8: 8, 16: 16, 32: 16, 64: 16, 128: 16, 256: 32}, block=256)
 ACCELERATOR_SHAPES = Shapes({32: 32, 128: 128, 512: 512, 2048: 512}, block=4096)
-
-Watcher = Callable[[Sequence[int]], bool]
-"""Sees the reply's ids after each token, on the sampler's thread. True ends the reply."""
 
 
 class Request:

@@ -10,20 +10,29 @@ from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.records import Sample, Sampling
-from mtrl_jax.sampling.decoder import Decoder, Request, Watcher
+from mtrl_jax.sampling.decoder import Decoder, Request
+from mtrl_jax.sampling.protocol import Watcher
 
 PATIENCE_S = 1.0
 PATIENCE_PER_TURN_S = 0.005
 LONG_PREFILL = 1024
 
 
-class Sampler:
+class BatchingSampler:
     """Call `publish` from any thread, and everything else from the loop that runs the episodes."""
 
     def __init__(
-        self, config: ModelConfig, stop_ids: Collection[int], capacity: int, placement: Placement
+        self,
+        config: ModelConfig,
+        stop_ids: Collection[int],
+        capacity: int,
+        placement: Placement,
+        shares_time: bool = False,
     ) -> None:
-        """Each lane gets a decoder with a cache of `capacity` tokens. Call `start` next."""
+        """Each lane gets a decoder with a cache of `capacity` tokens. Call `start` next.
+
+        With `shares_time`, long prompts get half of the time while others wait, as a server's must.
+        """
         self._placement = placement
         lanes = map(placement.lane, range(placement.lanes))
         self.decoders = [Decoder(config, stop_ids, capacity, lane) for lane in lanes]
@@ -34,8 +43,7 @@ class Sampler:
         self._serving: asyncio.Task[None] | None = None
         self._steps = self._expected = 0
         self._patience = PATIENCE_S
-        self.shares_time = False
-        """Whether long prompts get only half of the time while others wait, as a server's must."""
+        self._shares_time = shares_time
         self._long_prompts_resume = 0.0
 
     def start(self, weights: Weights, version: int = 0) -> None:
@@ -94,7 +102,7 @@ class Sampler:
     async def _serve(self) -> None:
         while await self._gather():
             requests = sorted(self._open, key=lambda r: (self._open[r][0], r.sort_key, r.seed))
-            long = [r for r in requests if self.shares_time and r.pending > LONG_PREFILL]
+            long = [r for r in requests if self._shares_time and r.pending > LONG_PREFILL]
             if long and (short := [request for request in requests if request not in long]):
                 long = long if time.monotonic() >= self._long_prompts_resume else []
                 requests = short + long

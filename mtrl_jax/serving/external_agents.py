@@ -8,12 +8,12 @@ from typing import Any
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.http_client import check_url, public_part, send
-from mtrl_jax.recipe import Recipe
 from mtrl_jax.redaction import hide_secrets
 from mtrl_jax.rollouts.rollout import Rollout
 from mtrl_jax.rollouts.runner import AgentFailed
 from mtrl_jax.serving.app import listen, parse_json, serving, url_of
 from mtrl_jax.serving.rollout_server import RolloutServer, Session
+from mtrl_jax.settings import RolloutSettings
 
 JOB_ARN = "arn:aws:sagemaker:local:000000000000:job/mtrl"
 """The SDK wants one. It names nothing."""
@@ -26,24 +26,24 @@ _UNAVAILABLE = (408, 429, 502, 503, 504)
 class ExternalAgents:
     """An agent for the runner that hands each rollout to the least busy URL."""
 
-    def __init__(self, recipe: Recipe, urls: Sequence[str]) -> None:
-        self._recipe, self._server = recipe, RolloutServer()
+    def __init__(self, settings: RolloutSettings, urls: Sequence[str]) -> None:
+        self._settings, self._server = settings, RolloutServer()
         self._busy = {check_url(url, "agent"): 0 for url in urls}
         self._resting_until = dict.fromkeys(self._busy, 0.0)
         self._resources = AsyncExitStack()
-        if recipe.rollout_server_url:
-            check_url(recipe.rollout_server_url, "rollout_server_url")
-        elif recipe.rollout_server_host in ("0.0.0.0", "::", ""):
+        if settings.rollout_server_url:
+            check_url(settings.rollout_server_url, "rollout_server_url")
+        elif settings.rollout_server_host in ("0.0.0.0", "::", ""):
             raise UserError(
                 "Set rollout_server_url to the address at which agents reach this machine."
             )
         # Now, rather than after the warm start.
-        listen(recipe.rollout_server_host, recipe.rollout_server_port).close()
+        listen(settings.rollout_server_host, settings.rollout_server_port).close()
 
     async def __aenter__(self) -> None:
-        recipe = self._recipe
-        listener = listen(recipe.rollout_server_host, recipe.rollout_server_port)
-        self.endpoint = (recipe.rollout_server_url or url_of(listener)).rstrip("/")
+        settings = self._settings
+        listener = listen(settings.rollout_server_host, settings.rollout_server_port)
+        self.endpoint = (settings.rollout_server_url or url_of(listener)).rstrip("/")
         await self._resources.enter_async_context(serving(self._server.app, listener))
 
     async def __aexit__(self, *_: object) -> None:
@@ -70,7 +70,7 @@ class ExternalAgents:
         if (
             session.told_to_stop
             and isinstance(outcome, list)
-            and len(outcome) == len(rollout._turns) + 1
+            and len(outcome) == len(rollout.turns) + 1
         ):
             with suppress(TypeError):  # the agent counted the empty reply that stopped it as a turn
                 return [*outcome[:-2], outcome[-2] + outcome[-1]]

@@ -52,13 +52,13 @@ class Session:
 
     @property
     def token_text(self) -> Callable[[int], str] | None:
-        return getattr(self.rollout._policy, "token_text", None)
+        return getattr(self.rollout.responder, "token_text", None)
 
     async def chat(self, asked: ChatRequest, _: int, on_text: Callable[[str], None] | None) -> Turn:
         task: Any = asyncio.current_task()
         self.calls.add(task)
         try:
-            return await self.rollout._record(
+            return await self.rollout.take_turn(
                 asked.messages,
                 asked.offered_tools,
                 asked.token_cap,

@@ -11,10 +11,10 @@ from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.io.user_code import import_function
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Task
-from mtrl_jax.rollouts.collector import Rollouts
+from mtrl_jax.rollouts.agent import Agent, tool_agent
+from mtrl_jax.rollouts.collector import Collector
 from mtrl_jax.rollouts.responders import scripted_responder
-from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout, tool_agent
-from mtrl_jax.rollouts.runner import Agent
+from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
 from mtrl_jax.training.conversation_files import Conversation, read_conversations
 
 
@@ -60,8 +60,8 @@ def _play(
             await agent(rollout)
         return 0.0  # so that no judge is paid to read a demonstration
 
-    with Rollouts(recipe, mixture.unscored(), scripted_responder(script_for), play) as rollouts:
-        episodes = [group[0] for group in rollouts.run(tasks, 1, recipe.sampling, "warm start")]
+    with Collector(recipe, mixture.unscored(), scripted_responder(script_for), play) as collector:
+        episodes = [group[0] for group in collector.play(tasks, 1, recipe.sampling, "warm start")]
     for episode in episodes:
         where = f"{episode.task.env}, task {episode.task.id}"
         if episode.error:

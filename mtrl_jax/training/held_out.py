@@ -8,7 +8,8 @@ from mtrl_jax.envs.environment import SPLITS
 from mtrl_jax.envs.fingerprints import Fingerprint, fingerprints, has_own_id, text_hash
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError
-from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
+from mtrl_jax.io.user_code import PYTHON_OBJECT
+from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Task
 from mtrl_jax.runs.folder import RunFolder
 from mtrl_jax.training.conversation_files import Conversation
@@ -26,8 +27,8 @@ def record_of(mixture: Mixture) -> Record:
 def merged(earlier: Record, present: Record) -> Record:
     """The present splits, without forgetting anything that was trained on."""
     kept = {own for fingerprint in present["train"] for own in fingerprint}
-    taught = [f for f in (*earlier.get("train", ()), *earlier.get("taught", ())) if {*f} - kept]
-    return present | {"taught": taught}
+    taught = {tuple(f): f for f in (*earlier.get("train", ()), *earlier.get("taught", ()))}
+    return present | {"taught": [f for f in taught.values() if {*f} - kept]}
 
 
 def prompts_of(conversations: Sequence[Conversation]) -> list[Fingerprint]:

@@ -1,8 +1,8 @@
-"""Gradient steps on packed sequences. The learner knows no algorithm: it is given an objective."""
+"""Gradients of an objective on a batch, and the optimizer's steps. It knows no algorithm."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 import jax
@@ -11,243 +11,210 @@ import numpy as np
 import optax
 from jax import Array
 
-from mtrl_jax.algorithms.losses import Objective
-from mtrl_jax.algorithms.packing import (
-    TARGETS_PER_TOKEN,
-    Row,
-    TrainingSequence,
-    all_rows,
-    pack,
-    share_out,
-    walk,
-)
-from mtrl_jax.algorithms.sequences import episode_sequences
-from mtrl_jax.algorithms.update_bound import UpdateLimit, fit_to_bound, token_kl
-from mtrl_jax.model import hosts
-from mtrl_jax.model.config import ModelConfig
-from mtrl_jax.model.placement import Placement
-from mtrl_jax.model.transformer import Weights, split_trainable
-from mtrl_jax.records import Sample
-from mtrl_jax.training.rows import (
-    PaddedRow,
-    add_row_gradient,
-    empty_totals,
-    pad_row,
-    push_trunk,
-    row_logprobs,
-)
+from mtrl_jax.algorithms.batch import Batch
+from mtrl_jax.algorithms.losses import Loss
+from mtrl_jax.algorithms.objective import Objective
+from mtrl_jax.algorithms.sequences import count_tokens
+from mtrl_jax.algorithms.tokens import Tokens
+from mtrl_jax.algorithms.update_bound import fit_to_bound, token_kl
+from mtrl_jax.errors import UserError
+from mtrl_jax.model.transformer import Weights
+from mtrl_jax.records import Metrics
+from mtrl_jax.training.policy import Policy
+from mtrl_jax.training.rows import RowLoss
 
-STATISTICS = ("loss", "grad_norm", "clip_frac", "logprob_gap", "tokens_computed", "update_skipped")
-CPU_TILING, ACCELERATOR_TILING = (128, 256), (1024, 1024)
-"""Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
-
-Lanes = Sequence[Sequence[Row]]
-"""The rows of each of this host's lanes."""
-
-
-@dataclass(frozen=True)
-class Adam:
-    beta1: float = 0.9
-    beta2: float = 0.95
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-    clip_norm: float = 1.0
-
-    def transform(self) -> optax.GradientTransformation:
-        """Everything but the learning rate, which is traced so that it can change."""
-        return optax.chain(
-            optax.clip_by_global_norm(self.clip_norm or np.inf),
-            optax.scale_by_adam(self.beta1, self.beta2, self.eps),
-            optax.add_decayed_weights(self.weight_decay),
-        )
+MAX_WATCHED_EPISODES = 32
+"""An update's KL is measured on this many, which keeps it cheap in a large batch."""
+_COUNTS = ("tokens_computed", "train_tokens", "update_skipped")
 
 
 class Learner:
+    """Trains a policy's adapter, or without one all its weights, with any optax optimizer.
+
+    `policy` is always the latest. `reference` is for `kl_coef` and `Tokens.reference_logprobs`.
+    """
+
     def __init__(
         self,
-        config: ModelConfig,
-        weights: Weights,
-        adam: Adam,
-        row_length: int,
-        placement: Placement,
+        policy: Policy,
+        optimizer: optax.GradientTransformation,
+        *,
+        reference: Policy | None = None,
     ) -> None:
-        self.config, self.adam, self.row_length, self.placement = (
-            config,
-            adam,
-            row_length,
-            placement,
-        )
-        self.trainable, self.frozen = split_trainable(placement.put(weights))
-        self.reference: Weights | None = None
-        """The trainable weights that the KL penalty holds the policy to."""
-        self._lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
-        self._trunk_capacity = row_length // 2
-        self._compiled: set[Any] = set()
-        self._push = placement.map_lanes(push_trunk, config, axes=(None, 0, 0), donate=(2,))
-        self._logprobs = placement.map_lanes(row_logprobs, config, axes=(None, None, 0, 0))
-        self._add_gradient = placement.map_lanes(
-            add_row_gradient, config, axes=(None, None, None, None, 0, 0, 0), donate=(6,)
-        )
-        self.reset_optimizer()
+        self.policy, self.optimizer, self.reference = policy, optimizer, reference
+        self._jit = policy.model.placement.jit
+        self.optimizer_state = self._jit(_initial_state, optimizer)(policy.trainable)
+        self.last_fit = 0.0, 0.0
+        """The share and the KL of the last bounded update, from which the next one starts."""
 
     @property
-    def weights(self) -> Weights:
-        return self.trainable | self.frozen
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {"weights": self.policy.trainable, "optimizer": self.optimizer_state}
 
-    def reset_optimizer(self) -> None:
-        self.optimizer_state = self.placement.jit(_initial_state, self.adam)(self.trainable)
+    def restore(self, state: dict[str, Any], version: int = 0) -> None:
+        self.policy = replace(self.policy.with_weights(state["weights"]), version=version)
+        self.optimizer_state = state["optimizer"]
 
     def step(
         self,
-        sequences: Sequence[TrainingSequence],
-        objective: Objective,
-        learning_rate: float,
-        temperature: float = 1.0,
-        limit: UpdateLimit | None = None,
-    ) -> dict[str, float]:
-        """One optimizer step. Without sequences, or if it is not finite, nothing changes."""
-        movement = {"update_scale": 0.0, "update_kl": 0.0} if limit else {}
-        if not sequences:
-            return dict.fromkeys(STATISTICS, 0) | movement
-        gradient, sums = self.gradient(sequences, objective, temperature)
-        trainable, state, norm, finite = self.placement.jit(apply_update, self.adam, donate=(2,))(
-            self.trainable, self.optimizer_state, gradient, np.float32(learning_rate)
-        )
-        if applied := bool(finite) and bool(np.isfinite(sums["loss"])):
-            if limit:
-                share, kl = self._fit(trainable, limit, temperature)
-                trainable = self._toward(trainable, share)
-                movement = {"update_scale": share, "update_kl": kl}
-            self.trainable, self.optimizer_state = trainable, state
-        return {
-            "loss": sums["loss"],
-            "grad_norm": float(norm),
-            "clip_frac": sums["clipped"] / sums["targets"],
-            "logprob_gap": sums["logprob_gap"] / sums["targets"],
-            "tokens_computed": sums["tokens"],
-            "update_skipped": int(not applied),
-            **movement,
-        }
+        batch: Batch,
+        objective: Objective | str | Loss = "ppo",
+        *,
+        updates: int = 1,
+        scale: float = 1.0,
+        max_kl: float = 0.0,
+    ) -> Metrics:
+        """Learn from a batch in `updates` optimizer steps, each on a part of its groups.
+
+        Each step is multiplied by `scale`, then shortened to `max_kl` a token if that is above 0.
+        One with nothing to learn from, or that is not finite, changes nothing.
+        """
+        if updates < 1:
+            raise UserError(f"updates should be 1 or more, not {updates}.")
+        objective, first = _as_objective(objective), self.policy
+        parts = [self._with_reference(part, objective) for part in batch.split(updates)]
+        if keeps_old := updates > 1 and objective.reads("old_logprobs", batch.tokens):
+            parts = [part.with_tokens(old_logprobs=first.score(part)[0]) for part in parts]
+        results = []
+        for part in islice(cycle(parts), updates):
+            gradient, metrics = self._gradient(part, objective, keeps_old)
+            metrics |= {"grad_norm": 0.0, "update_skipped": int(not np.isfinite(metrics["loss"]))}
+            before, fit = self.policy, (0.0, 0.0)
+            if metrics["tokens_computed"] and not metrics["update_skipped"]:
+                metrics |= self.apply(gradient, scale)
+            del gradient
+            if max_kl:
+                if self.policy is not before:
+                    fit = self._shorten(before, batch, max_kl, has_moved=before is not first)
+                metrics["update_scale"], metrics["update_kl"] = self.last_fit = fit
+            results.append(metrics)
+        self.policy = replace(self.policy, version=first.version + 1)
+        return _combined(results)
 
     def gradient(
-        self, sequences: Sequence[TrainingSequence], objective: Objective, temperature: float = 1.0
-    ) -> tuple[Weights, dict[str, float]]:
-        """The objective's gradient, and its sums. Every host is given all the sequences."""
-        lanes, tokens = self._lay_out(sequences)
-        if objective.kl_coef and self.reference:
-            for row, logprobs in self._row_logprobs(lanes, self.reference, temperature):
-                row.targets.reference_logprob[:] = logprobs
+        self, batch: Batch, objective: Objective | str | Loss = "ppo"
+    ) -> tuple[Weights, Metrics]:
+        """The gradient, which is shaped like `policy.trainable`, and the loss with its metrics."""
+        objective = _as_objective(objective)
+        return self._gradient(self._with_reference(batch, objective), objective, keeps_old=False)
 
-        trunk, totals = self._zeros()
-        fixed = objective, self.trainable, self.frozen, np.float32(temperature)
-        self._compile(fixed, trunk, totals)
-        for entering, _, padded in self._in_step(lanes):
-            if entering:
-                trunk = self._push(self.weights, padded, trunk)
-            else:
-                # Waiting keeps one row's activations alive at a time.
-                jax.block_until_ready(totals)
-                totals = self._add_gradient(*fixed, padded, trunk, totals)
-        gradient, sums = self.placement.total((totals.weights, totals.sums))
-        return gradient, {name: float(value) for name, value in sums.items()} | {"tokens": tokens}
+    def apply(self, gradient: Weights, scale: float = 1.0) -> Metrics:
+        """One optimizer step, multiplied by `scale`. If it is not finite, nothing changes."""
+        trainable, state, norm, is_finite = self._jit(apply_update, self.optimizer)(
+            self.policy.trainable, self.optimizer_state, gradient, np.float32(scale)
+        )
+        if is_finite:
+            self.policy, self.optimizer_state = self.policy.with_weights(trainable), state
+        return {"grad_norm": float(norm), "update_skipped": int(not is_finite)}
 
-    def pack(self, sequences: Sequence[TrainingSequence]) -> list[Row]:
-        return pack(sequences, self.row_length)
+    def _with_reference(self, batch: Batch, objective: Objective) -> Batch:
+        if not (batch.samples and objective.reads("reference_logprobs", batch.tokens)):
+            return batch
+        if not self.reference:
+            raise UserError("This objective needs a reference: Learner(..., reference=policy).")
+        reference = replace(self.reference, temperature=self.policy.temperature)
+        return batch.with_tokens(reference_logprobs=reference.score(batch)[0])
 
-    def _lay_out(self, sequences: Sequence[TrainingSequence]) -> tuple[Lanes, int]:
-        """This host's rows, and the number of tokens in those of all hosts."""
-        count = self.placement.lanes
-        packed = [self.pack(share) for share in share_out(sequences, count * jax.process_count())]
-        lanes = packed[count * jax.process_index() :][:count]
-        while any(row.depth > self._trunk_capacity for rows in lanes for row in all_rows(rows)):
-            self._trunk_capacity *= 2
-        return lanes, sum(len(row) for rows in packed for row in all_rows(rows))
+    def _gradient(
+        self, batch: Batch, objective: Objective, keeps_old: bool
+    ) -> tuple[Weights, Metrics]:
+        tokens, with_entropy = batch.tokens, objective.reads("entropies", batch.tokens)
+        if not (objective.is_of_batch and batch.samples):
+            needed, tokens = objective.can_teach(tokens), tokens.replace(columns={})
+            return self._backward(batch, needed, with_entropy, objective, tokens)
+        # An episode spans rows. So the loss is differentiated on the whole batch's scores first,
+        # and each row then passes its tokens' derivatives back through the model.
+        logprobs, entropies = self.policy.score(batch, with_entropy)
+        tokens = tokens if keeps_old else tokens.replace(old_logprobs=logprobs)
+        metrics, by_logprob, by_entropy = _derivatives(objective, logprobs, entropies, tokens)
+        tokens = tokens.replace(columns={"by_logprob": by_logprob, "by_entropy": by_entropy})
+        needed = (by_logprob != 0) | (by_entropy != 0)
+        gradient, counts = self._backward(batch, needed, with_entropy, _chain_rule, tokens)
+        return gradient, counts | metrics
 
-    def _fit(self, updated: Weights, limit: UpdateLimit, temperature: float) -> tuple[float, float]:
-        """The share of the way to `updated` that stays within the limit, and the KL there."""
-        lanes, _ = self._lay_out(limit.sequences)
-        targets = sum(len(sequence.targets.source) for sequence in limit.sequences)
-        before = None
-        if not limit.is_on_policy:
-            before = [old for _, old in self._row_logprobs(lanes, self.trainable, temperature)]
+    def _backward(
+        self, batch: Batch, needed: np.ndarray, with_entropy: bool, loss: RowLoss, tokens: Tokens
+    ) -> tuple[Weights, Metrics]:
+        policy = self.policy
+        sequences = [own for own in batch.sequences if needed[own.targets.number].any()]
+        gradient, metrics = policy.passes.backward(
+            policy.weights, sequences, policy.temperature, with_entropy, loss, tokens
+        )
+        return gradient, metrics | {"train_tokens": count_tokens(sequences)}
+
+    def _shorten(
+        self, before: Policy, batch: Batch, max_kl: float, has_moved: bool
+    ) -> tuple[float, float]:
+        """Go back toward `before` until the KL is within the bound. Returns share and KL."""
+        # Groups without a gradient count too: an update can harm the tasks that it did not teach.
+        watched, full = batch.across_groups(MAX_WATCHED_EPISODES), self.policy
+        versions = {sample.version for samples in watched.samples for sample in samples}
+        is_on_policy = versions == {before.version} and not has_moved
+        old = watched.tokens.sampling_logprobs if is_on_policy else before.score(watched)[0]
+
+        def at(share: float) -> Policy:
+            if share == 1:
+                return full
+            toward = self._jit(_interpolate)(before.trainable, full.trainable, np.float32(share))
+            return before.with_weights(toward)
 
         def kl_at(share: float) -> float:
-            after = self._row_logprobs(lanes, self._toward(updated, share), temperature)
-            total = sum(
-                token_kl(before[index] if before else row.targets.sampling_logprob, new).sum()
-                for index, (row, new) in enumerate(after)
-            )
-            return float(sum(hosts.gather(total))) / targets
+            return float(token_kl(old, at(share).score(watched)[0]).mean())
 
-        return fit_to_bound(kl_at, limit)
-
-    def _toward(self, updated: Weights, share: float) -> Weights:
-        if share == 1:
-            return updated
-        return self.placement.jit(_interpolate)(self.trainable, updated, np.float32(share))
-
-    def _row_logprobs(
-        self, lanes: Lanes, trainable: Weights, temperature: float
-    ) -> Iterator[tuple[Row, np.ndarray]]:
-        """Each row, with the log-probs of its targets."""
-        weights, (trunk, _) = trainable | self.frozen, self._zeros()
-        for entering, rows, padded in self._in_step(lanes):
-            if entering:
-                trunk = self._push(weights, padded, trunk)
-            elif any(len(row.targets.source) for row in rows):
-                results = self._logprobs(weights, np.float32(temperature), padded, trunk)
-                by_lane = np.asarray(results).reshape(len(rows), -1)
-                for row, logprobs in zip(rows, by_lane, strict=True):
-                    if row is not _BLANK:
-                        yield row, logprobs[: len(row.targets.source)]
-
-    def _in_step(self, lanes: Lanes) -> Iterator[tuple[bool, list[Row], PaddedRow]]:
-        """All lanes run the same program, so a lane whose next move differs gets a blank row."""
-        queues = [deque(walk(rows)) for rows in lanes]
-        while any(queues):
-            entering = any(queue and queue[0][1] for queue in queues)
-            rows = [q.popleft()[0] if q and q[0][1] == entering else _BLANK for q in queues]
-            needed = max(max(len(row), len(row.targets.source) / TARGETS_PER_TOKEN) for row in rows)
-            yield entering, rows, self._pad(rows, min(n for n in self._lengths if n >= needed))
-
-    def _pad(self, rows: Sequence[Row], length: int) -> PaddedRow:
-        tiling = CPU_TILING if self.placement.on_cpu else ACCELERATOR_TILING
-        return self.placement.stack(
-            [pad_row(row, length, self._trunk_capacity, *tiling) for row in rows]
-        )
-
-    def _zeros(self) -> Any:
-        make = self.placement.map_lanes(
-            empty_totals, self.config, self._trunk_capacity, axes=(None, 0)
-        )
-        return make(self.trainable, self.placement.stack([np.float32(0)] * self.placement.lanes))
-
-    def _compile(self, fixed: tuple[Any, ...], trunk: Array, totals: Any) -> None:
-        """Every row length at once, so that no later step stalls on its first short row."""
-        if (shapes := (jax.tree.structure(fixed[0]), trunk.shape)) not in self._compiled:
-            self._compiled.add(shapes)
-            for length in self._lengths:
-                padded = self._pad([_BLANK] * self.placement.lanes, length)
-                self._push.lower(self.weights, padded, trunk).compile()
-                self._add_gradient.lower(*fixed, padded, trunk, totals).compile()
+        share, kl = fit_to_bound(kl_at, max_kl, self.last_fit)
+        self.policy = at(share)
+        return share, kl
 
 
-(_BLANK,) = pack(episode_sequences([Sample([0], [0], [0.0])], [0.0], weight=0.0), 64)
+def apply_update(
+    optimizer: optax.GradientTransformation,
+    trainable: Weights,
+    state: Any,
+    gradient: Weights,
+    scale: Array,
+) -> tuple[Weights, Any, Array, Array]:
+    """The new weights and state, the gradient's norm, and whether all is finite."""
+    updates, state = optimizer.update(gradient, state, trainable)
+    trainable = optax.apply_updates(trainable, optax.tree.scale(scale, updates))
+    norm = optax.tree.norm(gradient)
+    return trainable, state, norm, jnp.isfinite(norm + optax.tree.norm(trainable))
 
 
-def _initial_state(adam: Adam, trainable: Weights) -> Any:
-    return adam.transform().init(trainable)
+def _as_objective(objective: Objective | str | Loss) -> Objective:
+    return objective if isinstance(objective, Objective) else Objective(objective)
+
+
+def _derivatives(
+    objective: Objective, logprobs: np.ndarray, entropies: np.ndarray, tokens: Tokens
+) -> tuple[Metrics, np.ndarray, np.ndarray]:
+    """The loss with its metrics, and its derivatives by each token's log-prob and entropy."""
+
+    def loss_of(logprobs: Array, entropies: Array, tokens: Tokens) -> Any:
+        return objective(tokens.replace(logprobs=logprobs, entropies=entropies))
+
+    # Compiled for this batch's length, since padding would spoil a plain mean. That is quick.
+    differentiate = jax.jit(jax.value_and_grad(loss_of, argnums=(0, 1), has_aux=True))
+    (loss, metrics), derivatives = jax.device_get(differentiate(logprobs, entropies, tokens))
+    measured = {name: float(value) for name, value in (metrics | {"loss": loss}).items()}
+    return measured, derivatives[0], derivatives[1]
+
+
+def _chain_rule(tokens: Tokens) -> tuple[Array, dict[str, Array]]:
+    by_logprob, by_entropy = tokens.columns["by_logprob"], tokens.columns["by_entropy"]
+    return (by_logprob * tokens.logprobs + by_entropy * tokens.entropies).sum(), {}
+
+
+def _combined(updates: Sequence[Metrics]) -> Metrics:
+    means = {name: float(np.mean([own[name] for own in updates])) for name in updates[0]}
+    counts = {name: sum(own[name] for own in updates) for name in _COUNTS}
+    # Only before the first update does the gap compare sampler and learner on the same weights.
+    return means | counts | {"logprob_gap": updates[0]["logprob_gap"]}
+
+
+def _initial_state(optimizer: optax.GradientTransformation, trainable: Weights) -> Any:
+    return optimizer.init(trainable)
 
 
 def _interpolate(old: Weights, new: Weights, share: Array) -> Weights:
     return jax.tree.map(lambda start, end: start + share * (end - start), old, new)
-
-
-def apply_update(
-    adam: Adam, trainable: Weights, state: Any, gradient: Weights, learning_rate: Array
-) -> tuple[Weights, Any, Array, Array]:
-    """The old weights are not donated: the sampler may still be using them."""
-    updates, state = adam.transform().update(gradient, state, trainable)
-    trainable = jax.tree.map(lambda old, update: old - learning_rate * update, trainable, updates)
-    norm = optax.tree.norm(gradient)
-    return trainable, state, norm, jnp.isfinite(norm + optax.tree.norm(trainable))

@@ -1,236 +1,129 @@
-"""A model ready to use: its shape and chat format, its weights, and a sampler for it."""
+"""A model with its weights: what is scored, sampled from, trained and saved."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-import jax
 import numpy as np
 
-from mtrl_jax.chat.format import ChatFormat
-from mtrl_jax.diagnostics.metrics import best_step
+from mtrl_jax.algorithms.batch import Batch
+from mtrl_jax.chat.messages import clean_messages, clean_tools
 from mtrl_jax.errors import UserError
-from mtrl_jax.model import runtime
-from mtrl_jax.model.config import ModelConfig
-from mtrl_jax.model.hub import find_model
-from mtrl_jax.model.huggingface import load_config, load_params
-from mtrl_jax.model.placement import Placement
-from mtrl_jax.model.transformer import Weights, initial_weights, split_trainable
+from mtrl_jax.io.files import unused_folder
+from mtrl_jax.model.loading import Model
+from mtrl_jax.model.saving import save_policy
+from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.recipe import SCRATCH, Recipe
-from mtrl_jax.records import Metrics
+from mtrl_jax.records import Episode, Message, Sample, ToolSchema
 from mtrl_jax.rollouts.responders import ModelResponder
-from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.runs.folder import RunFolder
-from mtrl_jax.sampling.sampler import Sampler
-from mtrl_jax.training.learner import Learner
+from mtrl_jax.sampling.sampler import BatchingSampler
+from mtrl_jax.training.passes import Passes
 
-DEFAULT_WINDOW = 32_768
-MAX_DEFAULT_CACHE_TOKENS = 262_144
-CPU_CACHE_BYTES = 512 << 20
-REMAT_ABOVE_BYTES = 2 << 30
+Scored = Sequence[Sequence[int] | np.ndarray | Episode]
 
 
-@dataclass(frozen=True)
-class Model:
-    folder: Path
-    revision: str | None
-    config: ModelConfig
-    chat: ChatFormat
-    window: int
-    cache_tokens: int
-    placement: Placement
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """`load_policy` makes one. It never changes: a learner replaces it."""
+
+    model: Model = field(repr=False)
+    recipe: Recipe = field(repr=False)
+    """Its keys are the defaults of `open_collector` and `build_batch`."""
+    weights: Weights = field(repr=False)
+    """`params`, and `lora` if it has an adapter."""
+    passes: Passes = field(repr=False)
+    temperature: float
+    """At which it is sampled, scored and trained."""
+    version: int = 0
+    """Rises with each change of the weights. Samples record it."""
+    run: RunFolder | None = field(default=None, repr=False)
 
     @classmethod
-    def open(cls, recipe: Recipe, run: RunFolder | None = None) -> "Model":
-        """Reads no weights and compiles nothing."""
-        if not (name := recipe.model_name_or_path):
-            raise UserError("Set model_name_or_path to a folder or a Hugging Face Hub name.")
-        runtime.prepare()
-        in_run = run is not None and name == SCRATCH
-        folder, revision = (
-            (run.base, None) if run and in_run else find_model(name, recipe.model_revision)
+    def of(
+        cls, model: Model, recipe: Recipe, weights: Weights, run: RunFolder | None = None
+    ) -> Self:
+        passes = Passes(model.config, model.placement, recipe.micro_batch_tokens)
+        # A greedy sampler records the log-probs of temperature 1.
+        return cls(
+            model, recipe, model.placement.put(weights), passes, recipe.temperature or 1, 0, run
         )
-        config, chat = (
-            load_config(folder),
-            ChatFormat.load(folder, bool(run and run.began_in_format_1)),
-        )
-        if chat.token_count > config.vocab_size:
-            raise UserError(
-                f"{folder}: the tokenizer has {chat.token_count} tokens, and the model only "
-                f"{config.vocab_size}."
-            )
-        window = recipe.max_sequence_length or min(config.window, DEFAULT_WINDOW)
-        if window > config.window:
-            raise UserError(f"max_sequence_length={window}, but {name} holds only {config.window}.")
-        activations = (
-            4
-            * recipe.micro_batch_tokens
-            * config.layers
-            * (8 * config.width + 3 * config.mlp_width)
-        )
-        config = replace(
-            config,
-            token_count=chat.token_count,
-            dtype=runtime.fastest_dtype()
-            if recipe.compute_dtype == "auto"
-            else recipe.compute_dtype,
-            lora_rank=recipe.lora_rank,
-            lora_alpha=recipe.lora_alpha,
-            remat=activations > REMAT_ABOVE_BYTES,
-        )
-        cache_tokens = recipe.kv_cache_tokens or max(window, _affordable_cache_tokens(config))
-        if cache_tokens < window:
-            raise UserError(f"kv_cache_tokens should be at least max_sequence_length ({window}).")
-        placement = Placement.local(sharded=recipe.parallelism == "sharded")
-        return cls(folder, revision, config, chat, window, cache_tokens, placement)
 
-    def load_weights(self, seed: int = 0) -> Weights:
-        """The base model, with a new adapter that changes nothing yet."""
-        weights = {
-            "params": load_params(
-                self.folder, self.config, self.placement, frozen=self.config.lora_rank > 0
-            )
-        }
-        if self.config.lora_rank:
-            weights["lora"] = self.placement.jit(_new_adapter, self.config)(np.uint32(seed))
-        return weights
+    @property
+    def trainable(self) -> Weights:
+        """The adapter, or without one all the weights."""
+        return split_trainable(self.weights)[0]
+
+    def with_weights(self, trainable: Weights) -> Self:
+        return replace(self, weights=self.weights | trainable, version=self.version + 1)
+
+    def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[int]:
+        """The ids of the prompt that asks for the next reply."""
+        return self.model.chat.encode_prompt(clean_messages(messages), clean_tools(list(tools)))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.model.chat.tokenizer.decode(list(ids))
+
+    def logprobs(self, sequences: Scored) -> list[np.ndarray]:
+        """For a list of ids, those of all but the first. For an episode, those of its replies."""
+        return self._score_each(sequences, with_entropy=False)
+
+    def entropies(self, sequences: Scored) -> list[np.ndarray]:
+        """In nats, of the distributions that `logprobs` reads."""
+        return self._score_each(sequences, with_entropy=True)
+
+    def score(self, batch: Batch, with_entropy: bool = False) -> np.ndarray:
+        """The log-probs of a batch's tokens, and their entropies or else 0: [2, tokens]."""
+        return self.passes.forward(self.weights, batch.sequences, self.temperature, with_entropy)
+
+    def save(self, out: str | Path, *, merge: bool = False) -> Path:
+        """Write a PEFT adapter; or a whole model, with `merge` or if there is no adapter."""
+        out, name = unused_folder(out), self.recipe.model_name_or_path
+        base = str(self.model.folder) if name == SCRATCH else name
+        adapter_of = base if "lora" in self.weights and not merge else None
+        save_policy(out, self.model, self.weights, self.recipe.temperature, adapter_of)
+        return out
 
     @contextmanager
-    def sampling(
-        self, weights: Weights, version: int = 0
-    ) -> Iterator[tuple[ModelResponder, Sampler]]:
-        sampler = Sampler(self.config, self.chat.stop_ids, self.cache_tokens, self.placement)
-        with closing(sampler):
-            sampler.start(weights, version)
-            yield ModelResponder(self.chat, sampler, self.window), sampler
-
-
-@dataclass
-class PolicySource:
-    """The policy that a job is asked to use: a base model, or a step of a run."""
-
-    name: str
-    recipe: Recipe
-    model: Model
-    run: RunFolder | None = None
-    steps: Sequence[int] = (0,)
-    """The step to use, then those to fall back on if it is damaged."""
-
-    @classmethod
-    def open(
-        cls,
-        model: str | None,
-        run: str | Path | None,
-        checkpoint: int | str | None,
-        keys: dict[str, Any],
-    ) -> "PolicySource":
-        if bool(model) == bool(run):
-            raise UserError("Give either a model or a run.")
-        if not run:
-            if checkpoint not in (None, "last"):
-                raise UserError("--checkpoint needs --run.")
-            recipe = Recipe().updated(**keys | {"model_name_or_path": model, "lora_rank": 0})
-            opened = Model.open(recipe)
-            return cls(str(model), settle_answer_format(recipe, opened), opened)
-        folder = RunFolder(run)
-        saved, steps = folder.recipe(), choose_steps(folder, checkpoint)
-        recipe = saved.updated(**keys)
-        for key in ("lora_rank", "lora_alpha"):
-            if getattr(recipe, key) != getattr(saved, key):
-                raise UserError(f"{folder.path} was trained with {key}={getattr(saved, key)}.")
-        if recipe.answer_format == "auto":
-            recipe = recipe.updated(answer_format=saved.answer_format)
-        return cls(folder.path.name, recipe, Model.open(recipe, folder), folder, steps)
-
-    @property
-    def step(self) -> int:
-        return self.steps[0]
-
-    @property
-    def title(self) -> str:
-        if not self.run:
-            return self.name
-        is_best = self.step == best_step(
-            known_metrics(self.run), Checkpoints(self.run.path).steps()
+    def responding(self, shares_time: bool = False) -> Iterator[ModelResponder]:
+        model = self.model
+        stop_ids = () if self.recipe.sampling_ignore_eos else model.chat.stop_ids
+        sampler = BatchingSampler(
+            model.config, stop_ids, model.cache_tokens, model.placement, shares_time
         )
-        return f"{self.name}, step {self.step}" + " (its best on validation)" * is_best
+        with closing(sampler):
+            sampler.start(self.weights, self.version)
+            yield ModelResponder(model.chat, sampler, model.window)
 
-    def weights(self) -> Weights:
-        if self.run:
-            trainable, frozen = split_trainable(self.model.load_weights())
-            step, state = Checkpoints(self.run.path).restore_first(
-                self.steps, logging.getLogger(__name__).warning, weights=trainable
+    def _score_each(self, sequences: Scored, with_entropy: bool) -> list[np.ndarray]:
+        samples = [self._samples(own, number) for number, own in enumerate(sequences)]
+        scores = self.score(Batch.of_samples(samples), with_entropy)[int(with_entropy)]
+        ends = np.cumsum([sum(len(sample.ids) for sample in own) for own in samples], dtype=int)
+        return np.split(scores, ends)[:-1]
+
+    def _samples(self, sequence: object, number: int) -> Sequence[Sample]:
+        if isinstance(sequence, Episode):
+            if len(sequence.samples) < len(sequence.turns):
+                raise UserError(f"Episode {number} has no token ids: no model of ours played it.")
+            for sample in sequence.samples:
+                self._check([*sample.prompt_ids, *sample.ids], number)
+            return sequence.samples
+        first, *rest = self._check(sequence, number) or [0]
+        return [Sample([first], rest, [0.0] * len(rest))] if rest else []
+
+    def _check(self, sequence: object, number: int) -> list[int]:
+        ids, tokens = np.asarray(sequence), self.model.config.token_count
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise UserError("Give a list of episodes, or a list of lists of token ids.")
+        if len(ids) > self.model.window:
+            raise UserError(
+                f"Sequence {number} has {len(ids)} tokens, and max_sequence_length is "
+                f"{self.model.window}."
             )
-            self.steps = [step]
-            return state["weights"] | frozen
-        return {
-            "params": load_params(
-                self.model.folder, self.model.config, self.model.placement, frozen=True
+        if len(unknown := ids[(ids < 0) | (ids >= tokens)]):
+            raise UserError(
+                f"Sequence {number} has the id {unknown[0]}. There are {tokens} tokens."
             )
-        }
-
-
-def settle_answer_format(recipe: Recipe, model: Model | None) -> Recipe:
-    """The recipe with `auto` decided. `model` is None for one that is yet to be made."""
-    if recipe.answer_format != "auto":
-        return recipe
-    if recipe.warm_start_from:
-        taught = RunFolder(recipe.warm_start_from).recipe().answer_format
-        return recipe.updated(answer_format=taught)
-    by_tool = model and model.chat.knows_tools and not recipe.agent
-    return recipe.updated(answer_format="tool" if by_tool else "tags")
-
-
-def restore_weights(run: RunFolder, step: int, weights: Weights) -> Weights:
-    trainable, frozen = split_trainable(weights)
-    return Checkpoints(run.path).restore(step, weights=trainable)["weights"] | frozen
-
-
-def restore_learner(learner: Learner, checkpoints: Checkpoints, say: Callable[[str], None]) -> int:
-    """From the newest checkpoint that is sound. Returns its step."""
-    step, state = checkpoints.restore_first(
-        checkpoints.steps()[::-1], say, weights=learner.trainable, optimizer=learner.optimizer_state
-    )
-    learner.trainable, learner.optimizer_state = state["weights"], state["optimizer"]
-    return step
-
-
-def known_metrics(run: RunFolder) -> list[Metrics]:
-    """The metrics file's rows, and where it has lost one, the copy in that step's checkpoint."""
-    checkpoints = Checkpoints(run.path)
-    copies = filter(None, (checkpoints.progress(s).get("metrics") for s in checkpoints.steps()))
-    by_step = {row["step"]: row for row in (*copies, *run.metrics())}
-    return [by_step[step] for step in sorted(by_step)]
-
-
-def choose_steps(run: RunFolder, wanted: int | str | None) -> list[int]:
-    """The step that is `wanted`, then those that may stand in for it.
-
-    None is the best, or the last where nothing after step 0 was validated.
-    """
-    if not (steps := Checkpoints(run.path).steps()[::-1]):
-        raise UserError(f"{run.path} has no checkpoint yet.")
-    rows = known_metrics(run)
-    best = best_step(rows, steps)
-    if wanted == "last" or (wanted is None and best_step(rows, set(steps) - {0}) is None):
-        return steps
-    if wanted in ("best", None) and best is not None:
-        return [best, *(step for step in steps if step != best)]
-    if str(wanted) in map(str, steps):
-        return [int(str(wanted))]
-    raise UserError(f"{run.path} has no checkpoint '{wanted}'. It has steps {steps[::-1]}.")
-
-
-def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:
-    return initial_weights(config, jax.random.key(seed))["lora"]
-
-
-def _affordable_cache_tokens(config: ModelConfig) -> int:
-    memory = jax.local_devices()[0].memory_stats() or {}
-    budget = memory["bytes_limit"] // 5 if "bytes_limit" in memory else CPU_CACHE_BYTES
-    per_token = 2 * config.layers * config.kv_heads * config.head_size
-    limit = MAX_DEFAULT_CACHE_TOKENS if "bytes_limit" in memory else MAX_DEFAULT_CACHE_TOKENS // 8
-    return min(budget // (per_token * (2 if config.dtype == "bfloat16" else 4)), limit)
+        return ids.tolist()

@@ -1,5 +1,6 @@
 """The model on one packed row: pure functions of fixed-shape arrays."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,12 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mtrl_jax.algorithms.losses import SUMS, Objective
-from mtrl_jax.algorithms.packing import TARGETS_PER_TOKEN, Row, Targets, pad
+from mtrl_jax.algorithms.packing import TARGETS_PER_TOKEN, Row, pad
+from mtrl_jax.algorithms.tokens import Tokens
 from mtrl_jax.model.attention import Visibility, attend, plan_visibility
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.logprobs import target_logprobs
 from mtrl_jax.model.transformer import Weights, forward, output_embedding
+
+RowLoss = Callable[[Tokens], tuple[Array, dict[str, Array]]]
+"""A sum over the tokens whose weight is not 0, and any of the `MEANS` over them."""
+MEANS = ("clip_frac", "logprob_gap")
 
 
 class PaddedRow(NamedTuple):
@@ -21,7 +26,9 @@ class PaddedRow(NamedTuple):
     slots: Any
     """Where on the trunk stack each token's keys and values go; beyond it for a leaf's."""
     view: Visibility
-    targets: Targets
+    sources: Any
+    """Of the targets; -1 for padding."""
+    labels: Any
 
 
 class Gradients(NamedTuple):
@@ -40,24 +47,32 @@ def pad_row(row: Row, length: int, trunk_capacity: int, tile: int, block: int) -
     first = np.concatenate([np.zeros_like(trunk_end), pad(nodes, length, length)])
     end = np.concatenate([trunk_end, pad(row.tree.subtree_end, length)])
     tile, block = int(np.gcd(length, tile)), int(np.gcd(len(end), block))
-    room = TARGETS_PER_TOKEN * length
-    targets = Targets(*(pad(column, room) for column in row.targets))
     return PaddedRow(
         tokens=pad(row.tree.values, length),
         positions=pad(positions, length),
         slots=pad(positions if row.children else nodes[:0], length, trunk_capacity),
         view=plan_visibility(pad(nodes, length, -1), first, end, tile, block),
-        targets=targets._replace(source=pad(row.targets.source, room, -1)),
+        sources=pad(row.targets.source, TARGETS_PER_TOKEN * length, -1),
+        labels=pad(row.targets.label, TARGETS_PER_TOKEN * length),
     )
 
 
-def empty_totals(
-    config: ModelConfig, capacity: int, trainable: Weights, zero: Array
-) -> tuple[Array, Gradients]:
-    """An empty trunk stack, and gradients of 0."""
-    trunk = jnp.full((config.layers, capacity, 2, config.kv_heads, config.head_size), zero)
-    zeros = jax.tree.map(lambda weight: jnp.full(weight.shape, zero), trainable)
-    return trunk, Gradients(zeros, trunk, dict.fromkeys(SUMS, zero))
+def pad_targets(row: Row, length: int, tokens: Tokens) -> Tokens:
+    """The row's share of a batch's tokens. Padding has weight 0."""
+
+    def share(values: np.ndarray) -> np.ndarray:
+        return pad(values[row.targets.number], TARGETS_PER_TOKEN * length)
+
+    return jax.tree.map(share, tokens.replace(episodes=0))
+
+
+def empty_trunk(config: ModelConfig, capacity: int, zero: Array) -> Array:
+    return jnp.full((config.layers, capacity, 2, config.kv_heads, config.head_size), zero)
+
+
+def empty_totals(trainable: Weights, trunk: Array, zero: Array) -> Gradients:
+    weights, trunk = jax.tree.map(lambda array: jnp.full(array.shape, zero), (trainable, trunk))
+    return Gradients(weights, trunk, dict.fromkeys(("loss", "targets", *MEANS), zero))
 
 
 def push_trunk(config: ModelConfig, weights: Weights, row: PaddedRow, trunk: Array) -> Array:
@@ -66,43 +81,50 @@ def push_trunk(config: ModelConfig, weights: Weights, row: PaddedRow, trunk: Arr
     return trunk.at[:, row.slots].set(kv, mode="drop")
 
 
-def row_logprobs(
-    config: ModelConfig, weights: Weights, temperature: Array, row: PaddedRow, trunk: Array
-) -> Array:
-    hidden, _ = _hidden_and_kv(config, weights, row, trunk)
-    head, targets = output_embedding(config, weights), row.targets
-    return target_logprobs(config, head, hidden, targets.source, targets.label, temperature)[0]
+def score_row(
+    config: ModelConfig,
+    with_entropy: bool,
+    weights: Weights,
+    temperature: Array,
+    row: PaddedRow,
+    trunk: Array,
+) -> tuple[Array, Array, Array]:
+    """The log-probs and entropies of the row's targets, and its tokens' keys and values."""
+    hidden, kv = _hidden_and_kv(config, weights, row, trunk)
+    head = output_embedding(config, weights)
+    targets = row.sources, row.labels
+    return *target_logprobs(config, head, hidden, *targets, temperature, with_entropy), kv
+
+
+def row_scores(config: ModelConfig, with_entropy: bool, *inputs: Any) -> Array:
+    """`score_row`'s log-probs and entropies: [2, targets]."""
+    return jnp.stack(score_row(config, with_entropy, *inputs)[:2])
 
 
 def add_row_gradient(
     config: ModelConfig,
-    objective: Objective,
+    row_loss: RowLoss,
+    with_entropy: bool,
     trainable: Weights,
     frozen: Weights,
     temperature: Array,
     row: PaddedRow,
+    targets: Tokens,
     trunk: Array,
     totals: Gradients,
 ) -> Gradients:
     """Add a row's gradient. A trunk row also passes back what the rows beneath it left for it."""
     from_beneath = totals.trunk.at[:, row.slots].get(mode="fill", fill_value=0.0)
+    count = (targets.weights != 0).sum(dtype=jnp.float32)
 
-    def row_loss(trainable: Weights, trunk: Array) -> tuple[Array, dict[str, Array]]:
+    def loss_of(trainable: Weights, trunk: Array) -> tuple[Array, dict[str, Array]]:
         weights = trainable | frozen
-        hidden, kv = _hidden_and_kv(config, weights, row, trunk)
-        logprobs, entropies = target_logprobs(
-            config,
-            output_embedding(config, weights),
-            hidden,
-            row.targets.source,
-            row.targets.label,
-            temperature,
-            with_entropy=bool(objective.entropy_coef or objective.exploration_coef),
-        )
-        loss, sums = objective(logprobs, entropies, row.targets)
-        return loss + (kv * from_beneath).sum(), sums
+        logprobs, entropies, kv = score_row(config, with_entropy, weights, temperature, row, trunk)
+        loss, means = row_loss(targets.replace(logprobs=logprobs, entropies=entropies))
+        sums = {name: count * means.get(name, 0.0) for name in MEANS}
+        return loss + (kv * from_beneath).sum(), sums | {"loss": loss, "targets": count}
 
-    gradients, sums = jax.grad(row_loss, argnums=(0, 1), has_aux=True)(trainable, trunk)
+    gradients, sums = jax.grad(loss_of, argnums=(0, 1), has_aux=True)(trainable, trunk)
     totals = totals._replace(trunk=totals.trunk.at[:, row.slots].set(0.0, mode="drop"))
     return jax.tree.map(jnp.add, totals, Gradients(gradients[0], gradients[1], sums))
 

@@ -3,29 +3,33 @@
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
-import numpy as np
-
-from mtrl_jax.algorithms.losses import Objective
+from mtrl_jax.algorithms.batch import Batch
+from mtrl_jax.algorithms.losses import cross_entropy
+from mtrl_jax.algorithms.objective import Objective
+from mtrl_jax.algorithms.optimizer import adam
 from mtrl_jax.algorithms.seeds import derive_seed
-from mtrl_jax.algorithms.sequences import episode_sequences
 from mtrl_jax.errors import RunError, UserError
 from mtrl_jax.model import hosts
-from mtrl_jax.recipe import Recipe
+from mtrl_jax.model.loading import Model
 from mtrl_jax.records import Sample
 from mtrl_jax.runs.checkpoints import Checkpoints, Damaged
+from mtrl_jax.settings import WarmStartSettings
 from mtrl_jax.training.conversation_files import Conversation, is_imitated
 from mtrl_jax.training.learner import Learner
-from mtrl_jax.training.policy import Model, restore_learner
+from mtrl_jax.training.policy import Policy
 
 WARM_UP_SHARE = 0.05
 SAVE_EVERY_S = 120
 
 Demonstration = list[Sample]
+Report = Callable[[int, float], None]
+"""Is told the number and the loss of each update."""
 
 
 def tokenize(model: Model, conversations: Sequence[Conversation]) -> list[Demonstration]:
@@ -48,53 +52,46 @@ def tokenize(model: Model, conversations: Sequence[Conversation]) -> list[Demons
     return demonstrations
 
 
-def count_updates(recipe: Recipe, demonstrations: Sequence[Demonstration]) -> int:
-    return recipe.warm_start_epochs * math.ceil(len(demonstrations) / recipe.warm_start_batch_size)
+def count_updates(settings: WarmStartSettings, demonstrations: Sequence[Demonstration]) -> int:
+    return settings.warm_start_epochs * math.ceil(
+        len(demonstrations) / settings.warm_start_batch_size
+    )
 
 
 def imitate(
-    recipe: Recipe,
-    learner: Learner,
-    objective: Objective,
-    demonstrations: Sequence[Demonstration],
-    checkpoints: Checkpoints,
-) -> Iterator[tuple[int, float]]:
-    """Yields the number and loss of each update after the last of `checkpoints`.
-
-    The learning rate rises briefly, then falls to 0.
-    """
-    done = 0
+    policy: Policy, demonstrations: Sequence[Demonstration], folder: Path, report: Report
+) -> Policy:
+    """Goes on from the last checkpoint in `folder`. The rate rises briefly, then falls to 0."""
+    settings, checkpoints = policy.recipe, Checkpoints(folder)
+    learner = Learner(replace(policy, temperature=1.0), adam(settings))
+    done, updates = 0, count_updates(settings, demonstrations)
     if hosts.gather(checkpoints.steps())[0]:
         with suppress(Damaged):  # the demonstrations can be learned again
-            done = restore_learner(learner, checkpoints, lambda _: None)
-    updates, saved_at = count_updates(recipe, demonstrations), time.monotonic()
-    for update, batch in islice(enumerate(_batches(recipe, demonstrations)), done, None):
-        weight = 1 / sum(len(sample.ids) for samples in batch for sample in samples)
-        sequences = [
-            sequence
-            for samples in batch
-            for sequence in episode_sequences(samples, np.zeros(len(samples)), weight)
-        ]
-        scale = min((update + 1) / (WARM_UP_SHARE * updates), 1 - update / updates)
-        result = learner.step(
-            sequences, replace(objective, imitate=True), recipe.warm_start_learning_rate * scale
-        )
+            saved = checkpoints.steps()[::-1]
+            done, state = checkpoints.restore_first(saved, lambda _: None, **learner.state)
+            learner.restore(state)
+    saved_at, imitation = time.monotonic(), Objective(cross_entropy)
+    for update, samples in islice(enumerate(_batches(settings, demonstrations), 1), done, None):
+        share = min(update / (WARM_UP_SHARE * updates), 1 - (update - 1) / updates)
+        rate = settings.warm_start_learning_rate * share
+        result = learner.step(Batch.of_samples(samples), imitation, scale=rate)
         if result["update_skipped"]:
             raise RunError("The warm start's loss is not finite. Lower warm_start_learning_rate.")
         # Saving takes every process, so the leader's clock decides.
         if hosts.gather(time.monotonic() - saved_at >= SAVE_EVERY_S)[0]:
-            checkpoints.save(update + 1, learner.trainable, learner.optimizer_state)
+            checkpoints.save(update, **learner.state)
             if hosts.is_leader():
-                checkpoints.keep({update + 1})
+                checkpoints.keep({update})
             saved_at = time.monotonic()
-        yield update + 1, result["loss"]
+        report(update, result["loss"])
+    return replace(learner.policy, temperature=policy.temperature, version=0)
 
 
 def _batches(
-    recipe: Recipe, demonstrations: Sequence[Demonstration]
+    settings: WarmStartSettings, demonstrations: Sequence[Demonstration]
 ) -> Iterator[list[Demonstration]]:
-    size = recipe.warm_start_batch_size
-    for epoch in range(recipe.warm_start_epochs):
-        rng = random.Random(derive_seed(recipe.seed, "warm start order", epoch))
+    size = settings.warm_start_batch_size
+    for epoch in range(settings.warm_start_epochs):
+        rng = random.Random(derive_seed(settings.seed, "warm start order", epoch))
         shuffled = rng.sample(demonstrations, len(demonstrations))
         yield from (shuffled[start : start + size] for start in range(0, len(shuffled), size))

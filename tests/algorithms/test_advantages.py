@@ -11,6 +11,7 @@ from mtrl_jax.algorithms.advantages import ESTIMATORS, NEED_GROUPS
 
 jitted = jax.jit(compute_advantages, static_argnums=0)
 CHECK_VALUES = {
+    "none": (0, 0),
     "group_based": (1.499997, -0.499999),
     "best_of_group": (4, 0),
     "rloo": (1, -1 / 3),

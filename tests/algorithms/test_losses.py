@@ -3,22 +3,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mtrl_jax import token_losses
-from mtrl_jax.algorithms.losses import Objective
-from mtrl_jax.algorithms.packing import Targets
-from mtrl_jax.algorithms.sequences import token_weights
+from mtrl_jax import Objective, Tokens, UserError, token_losses
+from mtrl_jax.algorithms.losses import is_batch_loss
 
 RATIOS = np.array([0.5, 1.0, 1.5, 5.0])
 
 
-def loss_and_gradient(objective, logprobs, weights, advantage=1.0, reference=0.0):
-    zeros = jnp.zeros(len(logprobs))
-    targets = Targets(
-        zeros, zeros, zeros, zeros + advantage, jnp.array(weights), zeros + reference, zeros
+def loss_and_gradient(objective, logprobs, weights, advantage=1.0, reference=0.0, **fields):
+    zeros = np.zeros(len(logprobs))
+    tokens = Tokens.of(logprobs, zeros, zeros + advantage).replace(
+        weights=jnp.array(weights), reference_logprobs=zeros + reference, entropies=zeros + 3
     )
-    loss, gradient = jax.value_and_grad(lambda x: objective(x, zeros + 3, targets)[0])(
-        jnp.array(logprobs)
-    )
+    loss, gradient = jax.value_and_grad(
+        lambda x: objective(tokens.replace(logprobs=x, **fields))[0]
+    )(jnp.array(logprobs))
     return float(loss), gradient.tolist()
 
 
@@ -44,22 +42,14 @@ def test_bounds_are_absolute():
 
 
 def test_masked_tokens_do_not_reach_the_loss():
-    weight = token_weights("token_mean", np.array([2]))[0]
     loss, _ = loss_and_gradient(
-        Objective(imitate=True), [-1.0, -100, -100, -3], [weight, 0, 0, weight]
+        Objective("cross_entropy"), [-1.0, -100, -100, -3], [0.5, 0, 0, 0.5]
     )
     assert loss == 2
 
 
 def test_a_masked_slot_cannot_make_nan():
     assert loss_and_gradient(Objective(), [0.0, 200], [1.0, 0]) == (-1, [-1, 0])
-
-
-def test_aggregations():
-    lengths = np.array([1, 3, 0])
-    assert (token_weights("token_mean", lengths) @ [4, 3, 0]) == 1.75
-    assert (token_weights("episode_mean", lengths) @ [4, 3, 0]) == 2.5
-    assert (token_weights("token_sum", lengths) @ [4, 3, 0]) == 7
 
 
 def test_kl_and_entropy_terms():
@@ -72,7 +62,30 @@ def test_kl_and_entropy_terms():
 
 
 def test_exploration_pays_for_entropy_where_it_is_marked_up_to_a_nat():
-    zeros = jnp.zeros(3)
-    targets = Targets(zeros, zeros, zeros, zeros, zeros + 1, zeros, jnp.array([1.0, 1.0, 0.0]))
-    loss, _ = Objective(exploration_coef=2.0)(zeros, jnp.array([0.25, 3.0, 0.5]), targets)
+    marked = {"entropies": np.array([0.25, 3.0, 0.5]), "explored": np.array([1.0, 1.0, 0.0])}
+    loss, _ = loss_and_gradient(Objective(exploration_coef=2.0), [0.0] * 3, [1.0] * 3, 0, **marked)
     assert loss == pytest.approx(-2 * (0.25 + 1))
+
+
+@pytest.mark.parametrize(("high", "loss", "each"), [(1.2, -1.105171, -0.368390), (1.1, -1.1, 0)])
+def test_gspo(high, loss, each):
+    objective = Objective("gspo", clip_low=0.8, clip_high=high)
+    value, gradient = loss_and_gradient(objective, [0.2, -0.1, 0.2], [1.0] * 3)
+    assert [value, *gradient] == pytest.approx([loss, each, each, each], abs=1e-6)
+
+
+def test_gspo_weighs_episodes_equally_and_caps_the_weight_of_a_stale_token():
+    tokens = Tokens.of([0, 0, 0, 0], [0, 0, 0, 0], [1, 1, 1, 3], episode=[0, 0, 0, 1])
+    assert Objective("gspo")(tokens)[0] == -2
+    stale = tokens.replace(sampling_logprobs=np.log([2, 2, 2, 0.1]))
+    assert Objective("gspo")(stale)[0] == pytest.approx(-(0.5 + 3 * 2) / 2)
+
+
+def test_the_two_kinds_of_loss_are_told_apart():
+    of_batch = [lambda t: 0, lambda t, clip_low, clip_high=2: 0, lambda t, *, beta=1, **more: 0]
+    of_token = [lambda a, b, c: 0, lambda a, b, c, clip_low=1: 0, lambda *arrays: 0]
+    assert list(map(is_batch_loss, of_batch + of_token)) == [True] * 3 + [False] * 3
+    with pytest.raises(UserError, match="Objective"):
+        token_losses("gspo", [0], [0], [1])
+    with pytest.raises(UserError, match=r"one number.*loss has shape \(1,\)"):
+        Objective(lambda tokens: tokens.logprobs)(Tokens.of([0], [0], [1]))

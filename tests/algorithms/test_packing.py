@@ -3,13 +3,11 @@ from collections import Counter
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from random_models import as_sequences, random_episodes
+from random_models import as_batch, random_episodes
 
-from mtrl_jax.algorithms.batch import build_batch
 from mtrl_jax.algorithms.packing import TARGETS_PER_TOKEN, all_rows, pack, share_out
-from mtrl_jax.algorithms.sequences import episode_sequences, extend_turns
-from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Sample, Trajectory
+from mtrl_jax.algorithms.sequences import extend_turns, training_sequences
+from mtrl_jax.records import Sample
 
 
 def sample(prompt, ids):
@@ -32,7 +30,9 @@ def contexts(rows, above=()):
 def test_each_sampled_token_is_a_target_once_in_its_own_context(seed, length, parts):
     episodes = random_episodes(seed)
     rows = [
-        row for share in share_out(as_sequences(episodes), parts) for row in pack(share, length)
+        row
+        for share in share_out(as_batch(episodes).sequences, parts)
+        for row in pack(share, length)
     ]
     expected = [
         ((*turn.prompt_ids, *turn.ids[:index]), label)
@@ -53,43 +53,11 @@ def test_a_prompt_extends_or_branches():
 
 def test_a_long_prefix_is_paid_for_once():
     turns = [sample([9] * 3000 + [member], [member] * 100) for member in range(32)]
-    sequences = [episode_sequences([turn], [1], 1)[0] for turn in turns]
+    sequences = training_sequences([[turn] for turn in turns])
     assert sum(map(len, all_rows(pack(sequences, 1024)))) == 3000 + 32 * 100
     assert [len(share) for share in share_out(sequences, 4)] == [8] * 4
 
 
 def test_thousands_of_identical_episodes_fit():
-    rows = pack(episode_sequences([sample([1, 2], [3, 4, 5])], [1], 1) * 2000, 64)
+    rows = pack(training_sequences([[sample([1, 2], [3, 4, 5])]] * 2000), 64)
     assert sum(len(row.targets.label) for row in all_rows(rows)) == 6000
-
-
-def test_a_branched_episode_counts_once():
-    whole = Trajectory([sample([1], [2])], [1.0])
-    branched = Trajectory([sample([start], [2]) for start in (3, 4, 5)], [0.0, 0.0, 0.0])
-    recipe = Recipe(group_size=2, global_batch_size=1, advantage_normalization=False)
-    batch = build_batch(recipe, [[whole, branched]])
-    assert [s.targets.advantage.tolist() for s in batch.trained] == [[0.5], [-0.5], [-0.5], [-0.5]]
-
-
-def test_a_turn_that_drew_the_reminder_is_never_reinforced():
-    turns = [sample([1], [2]), sample([1, 2, 3], [4])]
-    group = [Trajectory(turns, [0, reward], lapses=[0]) for reward in (1, 0)]
-    recipe = Recipe(group_size=2, global_batch_size=1, max_turns=2, advantage_normalization=False)
-    assert build_batch(recipe, [group]).advantages.tolist() == [[[0, 0.5], [-0.5, -0.5]]]
-
-
-def test_skipped_episodes_stay_in_the_denominator():
-    def group(*rewards):
-        return [Trajectory([sample([1], [2, 3])], [reward]) for reward in rewards]
-
-    batch = build_batch(Recipe(group_size=2, global_batch_size=2), [group(1, 0), group(1, 1)])
-    assert [sequence.targets.weight.tolist() for sequence in batch.trained] == [[1 / 8] * 2] * 2
-
-
-def test_only_the_answers_of_a_group_that_lags_are_explored():
-    turns = [sample([1], [2]), sample([1, 2, 3], [4, 5, 6])]
-    groups = [[Trajectory(turns, [0, r], answer_start=1)] * 2 for r in (1, 0.9, 0)]
-    keys = {"group_size": 2, "global_batch_size": 3, "max_turns": 2}
-    batch = build_batch(Recipe(exploration_coef=1, **keys), groups)
-    assert [s.targets.explored.tolist() for s in batch.trained] == [[0, 0, 1, 1]] * 2
-    assert not build_batch(Recipe(**keys), groups).trained

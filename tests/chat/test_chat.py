@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtrl_jax import Environment, UserError
-from mtrl_jax.algorithms.sequences import episode_sequences, extend_turns
+from mtrl_jax.algorithms.sequences import extend_turns, training_sequences
 from mtrl_jax.chat.format import TOOLS_PREAMBLE, ChatFormat
 from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, tool_call
 from mtrl_jax.chat.tool_formats import FORMATS
@@ -46,7 +46,7 @@ def test_sampled_ids_are_never_tokenised_again():
     assert len(tokenizer.encode("ab")) == 1
     first, second = episode_of(Puppet.saying(sampled), agent=two_questions).samples
     assert second.prompt_ids[len(first.prompt_ids) :][:3] == sampled
-    (sequence,) = episode_sequences([first, second], [1, 1], 1)
+    (sequence,) = training_sequences([[first, second]])
     assert sequence.targets.label.tolist() == sampled * 2  # with the end of turn, which is also pad
 
 

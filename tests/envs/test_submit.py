@@ -16,13 +16,13 @@ from mtrl_jax import (
     required_steps,
     weighted_reward,
 )
-from mtrl_jax.algorithms.batch import trajectory_of
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.submit import REMINDER, REQUEST, field_schemas, lapses
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.runs.episodes import write_episodes
+from mtrl_jax.training.batches import trajectory_of
 from mtrl_jax.training.demonstrations import gather_demonstrations
-from mtrl_jax.training.policy import settle_answer_format
+from mtrl_jax.training.sources import settle_answer_format
 
 TASK = Task("Order 7", {"action": "ship"})
 LOOK, SHIP = call_text("look", order=7), call_text("submit", action="ship")

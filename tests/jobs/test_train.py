@@ -157,10 +157,10 @@ def test_an_interrupted_warm_start_goes_on_to_the_same_weights(monkeypatch, caps
     train("tiny", "whole", **keys)
     step, calls = Learner.step, count(1)
 
-    def stop_in_the_fourth(*args):
+    def stop_in_the_fourth(*args, **options):
         if next(calls) == 4:
             raise KeyboardInterrupt
-        return step(*args)
+        return step(*args, **options)
 
     monkeypatch.setattr(Learner, "step", stop_in_the_fourth)
     monkeypatch.setattr(warm_start, "SAVE_EVERY_S", 0)

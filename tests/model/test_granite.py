@@ -17,26 +17,24 @@ from helpers import (
     mtrl,
     play,
 )
-from random_models import REFERENCE, plain_logits, random_weights
+from random_models import REFERENCE, random_weights
 
-from mtrl_jax import Environment, export, load_environment
+from mtrl_jax import Environment, export, load_environment, load_policy
 from mtrl_jax.algorithms.sequences import extend_turns
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.chat.messages import call_arguments
 from mtrl_jax.model.config import read_config
-from mtrl_jax.model.huggingface import save_adapter, save_params
-from mtrl_jax.recipe import Recipe
+from mtrl_jax.model.huggingface import save_params
 from mtrl_jax.rollouts.responders import ModelResponder
 from mtrl_jax.runs.folder import RunFolder
-from mtrl_jax.training.policy import Model, PolicySource
 
 
-def logprob_gap(torch_model, config, weights, tokens):
+def logprob_gap(torch_model, policy, tokens):
     torch = pytest.importorskip("torch")
-    ours = jax.jit(plain_logits, static_argnums=0)(config, weights, np.array(tokens))
     with torch.no_grad():
-        theirs = torch_model(torch.tensor([tokens])).logits[0, :, : ours.shape[1]].numpy()
-    return np.abs(jax.nn.log_softmax(ours) - jax.nn.log_softmax(theirs)).max()
+        logits = torch_model(torch.tensor([tokens])).logits[0, :, : policy.model.config.token_count]
+    theirs = logits.log_softmax(-1).numpy()[np.arange(len(tokens) - 1), tokens[1:]]
+    return np.abs(policy.logprobs([tokens])[0] - theirs).max()
 
 
 def load_in_transformers(folder, adapter=None):
@@ -70,8 +68,8 @@ def test_a_small_granite_trains_by_submit_and_exports(tmp_path, name, rank, devi
     row = run.metrics()[-1]
     assert 0 < row["training/update_kl"] <= run.recipe().max_update_kl
     assert row["training/update_scale"] < 1 and row["rollout/turns/min"] == 2  # the reminder
-    subject = PolicySource.open(None, "run", "last", {"compute_dtype": "float32"})
-    ours = subject.model.config, subject.weights(), list(range(40))
+    policy = load_policy("run", checkpoint="last", compute_dtype="float32")
+    ours = policy, list(range(40))
     exported = export("run", "out")
     trained = load_in_transformers(base, exported) if rank else load_in_transformers(exported)
     assert logprob_gap(trained, *ours) < 1e-3 < logprob_gap(load_in_transformers(base), *ours)
@@ -80,7 +78,7 @@ def test_a_small_granite_trains_by_submit_and_exports(tmp_path, name, rank, devi
 def test_our_ids_for_a_conversation_with_tools_are_the_real_templates():
     puppet, env = Puppet(lambda _: next(replies)), load_environment("refund", answer_format="tool")
     puppet.chat = chat = ChatFormat.load(downloaded(GRANITE))
-    puppet.policy = ModelResponder(chat, puppet, 4096)
+    puppet.responder = ModelResponder(chat, puppet, 4096)
     task = env.all_tasks[0]
     lookups = [call_text("get_order", order_id=task.id), call_text("get_customer", customer_id="?")]
     texts = ["\n".join(lookups), lookups[0], "It is lost.", call_text("submit", decision="refund")]
@@ -101,14 +99,15 @@ def test_our_ids_for_a_conversation_with_tools_are_the_real_templates():
 @pytest.mark.slow
 def test_peft_gives_our_logprobs_from_an_adapter_of_the_real_model(tmp_path):
     folder = downloaded(GRANITE)
-    model = Model.open(Recipe(model_name_or_path=str(folder), compute_dtype="float32", lora_rank=4))
-    weights, rng = model.load_weights(), np.random.default_rng(0)
-    weights["lora"] = jax.tree.map(
-        lambda own: own + rng.normal(0, 0.002, own.shape).astype(np.float32), weights["lora"]
+    keys = {"compute_dtype": "float32", "lora_rank": 4, "micro_batch_tokens": 128}
+    policy, rng = load_policy(GRANITE, **keys), np.random.default_rng(0)
+    policy = policy.with_weights(
+        jax.tree.map(
+            lambda own: own + rng.normal(0, 0.002, own.shape).astype(np.float32), policy.trainable
+        )
     )
-    save_adapter(tmp_path, model.config, weights["lora"], GRANITE, None)
-    ours = model.config, weights, model.chat.encode_prompt([{"role": "user", "content": "Hi"}], [])
-    adapted = load_in_transformers(folder, tmp_path)
+    ours = policy, policy.encode([{"role": "user", "content": "Hi"}])
+    adapted = load_in_transformers(folder, policy.save(tmp_path / "adapter"))
     assert logprob_gap(adapted, *ours) < 2e-3
     with adapted.disable_adapter():
         assert logprob_gap(adapted, *ours) > 0.1

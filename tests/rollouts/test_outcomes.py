@@ -9,7 +9,7 @@ from itertools import count
 
 import httpx
 import pytest
-from helpers import Puppet, call_text, completion, http_server, play, rollouts_for
+from helpers import Puppet, call_text, collector_for, completion, http_server, play
 
 from mtrl_jax import Environment, Task, evaluate, format_answer, judge_reward, read_episodes
 from mtrl_jax.diagnostics.metrics import episode_metrics
@@ -72,12 +72,12 @@ def test_every_attempt_of_an_agent_behind_a_url_counts(trains):
     keys = {"rollout_max_retries": 3, "rollout_max_concurrency": 1}
     with (
         http_server(agent) as url,
-        rollouts_for(Environment(TASKS[:1]), Puppet.saying(RIGHT), agent=url, **keys) as rollouts,
+        collector_for(Environment(TASKS[:1]), Puppet.saying(RIGHT), agent=url, **keys) as collector,
     ):
-        played = rollouts.runner.groups(
-            rollouts.runner.mixture.tasks("all"), 1, rollouts.runner.recipe.sampling, trains=trains
+        played = collector.runner.groups(
+            collector.mixture.tasks("all"), 1, collector.settings.sampling, trains=trains
         )
-        measured = episode_metrics(rollouts.wait(rollouts.start(played))[0])
+        measured = episode_metrics(collector.loop.wait(collector.loop.start(played))[0])
     assert (measured["success_rate"], measured["retried_frac"]) == (
         (0.5, 0.5) if trains else (0, 0)
     )
@@ -161,9 +161,9 @@ def test_a_side_call_is_not_scored(labelled, slow, aside):
 
 def test_a_scorer_that_raises_stops_nothing():
     env = Environment(TASKS, score=lambda _: 1 / 0)
-    with rollouts_for(env, Puppet.saying(RIGHT)) as rollouts:
-        recipe = rollouts.runner.recipe
-        groups = rollouts.run(rollouts.runner.mixture.tasks("all"), 1, recipe.sampling)
+    with collector_for(env, Puppet.saying(RIGHT)) as collector:
+        recipe = collector.settings
+        groups = collector.play(collector.mixture.tasks("all"), 1, recipe.sampling)
     require_verdicts(recipe, groups, "step 1")
     measured = episode_metrics([group[0] for group in groups])
     assert (measured["scorer_failed_frac"], measured["success_rate"], measured["reward/mean"]) == (

@@ -5,19 +5,19 @@ import time
 from collections import Counter
 
 import pytest
-from helpers import Puppet, call_text, play, play_all, rollouts_for, wait_until
+from helpers import Puppet, call_text, collector_for, play, play_all, wait_until
 
 from mtrl_jax import Environment, EpisodeOver, Reward, RunError, Sandbox, Task, World, format_answer
 from mtrl_jax.algorithms.sequences import extend_turns
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.rollouts import collector, runner
+from mtrl_jax.rollouts import runner
 from mtrl_jax.rollouts.collector import require_verdicts
 from mtrl_jax.training.scheduler import Schedule, Scheduler
 
 
-def scheduler_of(rollouts):
-    schedule = Schedule(rollouts.runner.recipe, len(rollouts.runner.mixture.tasks("train")))
-    return Scheduler(rollouts, schedule, slice(0, None, 1))
+def scheduler_of(collector):
+    schedule = Schedule(collector.settings, len(collector.mixture.tasks("train")))
+    return Scheduler(collector, schedule, slice(0, None, 1))
 
 
 def one(episode):
@@ -75,10 +75,10 @@ def test_every_rollout_ends_in_one_counted_state(forever):
         return forever() if prompt == "hangs" else "ok"
 
     env = doing(action, ["a", "b", "c", "hangs", "raises"])
-    with rollouts_for(env, acting(), rollout_timeout=2, rollout_max_concurrency=2) as rollouts:
-        episodes = play_all(rollouts)
-        assert rollouts.runner._slots._value == 2
-    assert +rollouts.runner.counts == Counter(started=5, finished=3, failed=1, timed_out=1)
+    with collector_for(env, acting(), rollout_timeout=2, rollout_max_concurrency=2) as collector:
+        episodes = play_all(collector)
+        assert collector.runner._slots._value == 2
+    assert +collector.runner.counts == Counter(started=5, finished=3, failed=1, timed_out=1)
     assert [episode.reward is None for episode in episodes] == [False] * 3 + [True] * 2
     assert "the database is down" in episodes[4].error
 
@@ -88,9 +88,9 @@ def test_hung_tools_fill_no_pool_and_queue_time_is_free(forever):
         lambda prompt: forever() if "hang" in prompt else add(1, 2),
         [f"hang {n}" for n in range(80)] + ["sum"],
     )
-    with rollouts_for(env, acting(), rollout_timeout=2, rollout_max_concurrency=80) as rollouts:
-        tasks = sorted(rollouts.runner.mixture.tasks("all"), key=lambda task: task.prompt)
-        groups = rollouts.run(tasks, 1, rollouts.runner.recipe.sampling)
+    with collector_for(env, acting(), rollout_timeout=2, rollout_max_concurrency=80) as collector:
+        tasks = sorted(collector.mixture.tasks("all"), key=lambda task: task.prompt)
+        groups = collector.play(tasks, 1, collector.settings.sampling)
     assert Counter(group[0].ending for group in groups) == {"timed_out": 80, "finished": 1}
     assert groups[-1][0].tool_results[0].output == "3"
 
@@ -119,10 +119,10 @@ def test_a_missing_reward_is_no_score(reward):
 
 
 def test_a_reward_that_always_raises_stops_the_run_with_its_error():
-    with rollouts_for(doing(str, ["a", "b"], reward=lambda episode: 1 / 0), acting()) as rollouts:
-        groups = [play_all(rollouts)]
+    with collector_for(doing(str, ["a", "b"], reward=lambda episode: 1 / 0), acting()) as collector:
+        groups = [play_all(collector)]
     with pytest.raises(RunError, match="2 of 2 .* ZeroDivisionError"):
-        require_verdicts(rollouts.runner.recipe, groups, "step 1")
+        require_verdicts(collector.settings, groups, "step 1")
 
 
 def test_the_window_limits_a_reply_and_a_right_answer_there_keeps_its_reward():
@@ -205,19 +205,17 @@ def test_a_sandbox_is_torn_down_however_the_episode_ends(forever):
     ]
     assert episodes[2].reward.total == 1
 
-    with rollouts_for(Environment(["hang"], world=Box, reward=one), acting()) as rollouts:
-        rollouts.start(
-            rollouts.runner.groups(
-                rollouts.runner.mixture.tasks("all"), 1, rollouts.runner.recipe.sampling
-            )
+    with collector_for(Environment(["hang"], world=Box, reward=one), acting()) as collector:
+        collector.loop.start(
+            collector.runner.groups(collector.mixture.tasks("all"), 1, collector.settings.sampling)
         )
         wait_until(lambda: len(folders) == 6)
-    assert rollouts.runner.counts["cancelled"] == 1
+    assert collector.runner.counts["cancelled"] == 1
     wait_until(lambda: not any(folder.exists() for folder in folders), seconds=20)
 
 
 def test_a_blocked_event_loop_is_reported(monkeypatch):
-    monkeypatch.setattr(collector, "STALL_S", 0)
+    monkeypatch.setattr("mtrl_jax.rollouts.collector.STALL_S", 0)
 
     async def act():
         time.sleep(2.5)
@@ -234,10 +232,10 @@ def test_slow_tasks_all_train_once_within_the_staleness_bound(bound):
         acting(),
     )
     trained, staleness = [], []
-    with rollouts_for(
+    with collector_for(
         env, puppet, global_batch_size=3, group_size=2, max_steps_off_policy=bound
-    ) as rollouts:
-        scheduler = scheduler_of(rollouts)
+    ) as collector:
+        scheduler = scheduler_of(collector)
         for step in range(1, 5):
             for group in scheduler.batch(step):
                 trained.append(group[0].task.prompt)
@@ -249,13 +247,13 @@ def test_slow_tasks_all_train_once_within_the_staleness_bound(bound):
 
 def test_flat_groups_are_replaced_up_to_the_cap():
     keys = {"global_batch_size": 2, "group_size": 2, "max_group_replacements": 3, "max_steps": 1}
-    with rollouts_for(doing(str, list("abcdefgh")), acting(), **keys) as rollouts:
-        assert len(scheduler_of(rollouts).batch(1)) == 5
+    with collector_for(doing(str, list("abcdefgh")), acting(), **keys) as collector:
+        assert len(scheduler_of(collector).batch(1)) == 5
     rewards = iter(range(100))
-    with rollouts_for(
+    with collector_for(
         doing(str, list("abcdefgh"), reward=lambda _: next(rewards)), acting(), **keys
-    ) as rollouts:
-        assert len(scheduler_of(rollouts).batch(1)) == 2
+    ) as collector:
+        assert len(scheduler_of(collector).batch(1)) == 2
 
 
 def test_more_epochs_after_a_short_batch_skip_no_task():

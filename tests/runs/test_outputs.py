@@ -26,6 +26,7 @@ from mtrl_jax import (
     UserError,
     export,
     load_environment,
+    load_policy,
     read_episodes,
     report,
     serve,
@@ -33,8 +34,8 @@ from mtrl_jax import (
 )
 from mtrl_jax.runs.episodes import write_episodes
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.runs.steps import choose_steps
 from mtrl_jax.runs.tracking import Tracker
-from mtrl_jax.training.policy import PolicySource, choose_steps
 
 HOSTILE = '</pre><script>alert(1)</script><img src="http://127.0.0.1:9/x">'
 
@@ -129,14 +130,14 @@ def test_peft_reproduces_our_logits_from_both_exports(tiny_run):
         **keys,
     )
 
-    subject, env = (
-        PolicySource.open(None, "run", "last", {"compute_dtype": "float32"}),
+    policy, env = (
+        load_policy("run", checkpoint="last", compute_dtype="float32"),
         load_environment("refund"),
     )
     messages, tools = env.opening(env.all_tasks[0]), [tool.schema for tool in env.tools]
-    tokens = subject.model.chat.encode_prompt(messages, tools)
+    tokens = policy.model.chat.encode_prompt(messages, tools)
     ours = jax.jit(plain_logits, static_argnums=0)(
-        subject.model.config, subject.weights(), np.array(tokens)
+        policy.model.config, policy.weights, np.array(tokens)
     )
 
     def gap(model):
@@ -152,7 +153,7 @@ def test_peft_reproduces_our_logits_from_both_exports(tiny_run):
     assert gap(AutoModelForCausalLM.from_pretrained(merged)) < 1e-3
     assert gap(AutoModelForCausalLM.from_pretrained(base)) > 0.1
     exported = AutoModelForCausalLM.from_pretrained(base)
-    assert exported.config.vocab_size == subject.model.chat.token_count < 1024
+    assert exported.config.vocab_size == policy.model.chat.token_count < 1024
     defaults = exported.generation_config
     assert (defaults.do_sample, defaults.top_k, defaults.repetition_penalty) == (True, 0, 1)
     assert (

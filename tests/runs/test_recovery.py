@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 from mtrl_jax import UserError, evaluate, export, field_reward, read_episodes, report, train
-from mtrl_jax.diagnostics.metrics import best_step
-from mtrl_jax.jobs import export as export_job
 from mtrl_jax.jobs.summaries import show_train
 from mtrl_jax.recipe import load_recipe
+from mtrl_jax.runs.best import best_step
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.runs.folder import new_folder
 from mtrl_jax.runs.tracking import Tracker
@@ -29,7 +28,9 @@ def run(quick):
 def test_a_resume_without_metrics_goes_on_and_deletes_nothing(run, quick):
     whole = train("tiny", "whole", progress=False, **quick | {"max_steps": 3}).metrics[-1]
     (run / "metrics.jsonl").unlink()
+    (run / "checkpoints/2/mark").touch()  # a step that was run again would be the same but for this
     last = train("tiny", run, resume=True, progress=False, max_steps=3).metrics[-1]
+    assert (run / "checkpoints/2/mark").exists()
     assert {"0", "2", "3"} <= set(os.listdir(run / "checkpoints"))
     assert (last["step"], last["training/loss"]) == (3, whole["training/loss"])
 
@@ -71,7 +72,7 @@ def test_a_full_disk_leaves_no_export(tiny_run, monkeypatch):
         (folder / "model.safetensors").touch()
         raise Exception("I/O error: No space left on device")
 
-    monkeypatch.setattr(export_job, "save_params", fill_disk)
+    monkeypatch.setattr("mtrl_jax.model.saving.save_params", fill_disk)
     with pytest.raises(UserError, match="Cannot write .*No space left"):
         export(tiny_run, "out")
     assert os.listdir() == []

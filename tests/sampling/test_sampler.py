@@ -12,7 +12,7 @@ from mtrl_jax import RunError
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
 from mtrl_jax.sampling import decoder
-from mtrl_jax.sampling.sampler import Sampler
+from mtrl_jax.sampling.sampler import BatchingSampler
 
 CAPACITY = 512
 WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
@@ -20,7 +20,7 @@ full_forward = jax.jit(plain_logits, static_argnums=0)
 
 
 def run(scenario, stop_ids=(), weights=WEIGHTS):
-    with closing(Sampler(SMALL, stop_ids, CAPACITY, Placement.local())) as sampler:
+    with closing(BatchingSampler(SMALL, stop_ids, CAPACITY, Placement.local())) as sampler:
         sampler.start(weights)
         return asyncio.run(scenario(sampler))
 

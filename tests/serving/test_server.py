@@ -9,12 +9,12 @@ from helpers import (
     Puppet,
     background,
     call_text,
+    collector_for,
     free_port,
     http_server,
     is_listening,
     play,
     play_all,
-    rollouts_for,
     wait_until,
 )
 
@@ -224,7 +224,7 @@ def test_several_agents_share_a_dataset_and_a_dead_one_is_passed_over(tmp_path):
 
 def test_listening_everywhere_needs_the_public_address():
     with pytest.raises(UserError, match="rollout_server_url"):
-        rollouts_for(
+        collector_for(
             ENV, Puppet.saying(""), agent="http://127.0.0.1:1", rollout_server_host="0.0.0.0"
         )
 
@@ -235,17 +235,17 @@ def test_a_short_soak_accounts_for_every_rollout():
     with background(ROOT / "experiments/faulty_agent.py", port) as process:
         wait_until(lambda: is_listening(port), process)
         keys = {"agent": f"http://127.0.0.1:{port}/rollout", "rollout_timeout": 12}
-        with rollouts_for(env, puppet, **keys) as rollouts:
-            episodes = play_all(rollouts)
+        with collector_for(env, puppet, **keys) as collector:
+            episodes = play_all(collector)
         played = client.get(f"http://127.0.0.1:{port}/played").json()
-    assert +rollouts.runner.counts == Counter(
+    assert +collector.runner.counts == Counter(
         started=300,
         finished=played["none"] + played["report twice"],
         failed=played["crash"] + played["disconnect"],
         timed_out=played["hang"],
     )
     assert {episode.reward.total for episode in episodes if episode.reward} == {0, 1}
-    assert not rollouts.runner.agent._server._open
+    assert not collector.runner.agent._server._open
 
 
 def test_multibyte_text_survives_the_real_clients_streams():

@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 from helpers import ROOT, arguments, background, free_port, wait_until
 from on_devices import exercise, few_shapes
-from random_models import SMALL, as_sequences, flat, random_episodes, random_weights
+from random_models import SMALL, as_batch, flat, random_episodes, random_policy
 
 from mtrl_jax import train
-from mtrl_jax.algorithms.losses import Objective
+from mtrl_jax.algorithms.objective import Objective
+from mtrl_jax.algorithms.packing import pack
 from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.transformer import split_trainable
 from mtrl_jax.records import Sampling
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.runs.folder import RunFolder
 from mtrl_jax.sampling.decoder import Decoder, Request
-from mtrl_jax.training.learner import Adam, Learner
+from mtrl_jax.training.rows import pad_targets
 
 
 @pytest.mark.parametrize(("processes", "devices"), [(1, 4), (2, 2)])
@@ -35,9 +37,7 @@ def test_several_devices_and_hosts_agree_with_one(tmp_path, monkeypatch, process
         theirs = np.load(tmp_path / f"{step}.npz")
         assert np.abs(theirs["gradient"] - gradient).max() < 1e-5
         assert np.abs(theirs["logprobs"] - logprobs).max() < 1e-4
-        restored = Checkpoints(tmp_path).restore(
-            step, weights=learner.trainable, optimizer=learner.optimizer_state
-        )
+        restored = Checkpoints(tmp_path).restore(step, **learner.state)
         assert np.array_equal(flat(restored["weights"]), theirs["weights"])
 
 
@@ -45,25 +45,25 @@ def test_several_devices_and_hosts_agree_with_one(tmp_path, monkeypatch, process
 def test_the_steps_lower_for_accelerators(platform, monkeypatch):
     monkeypatch.setattr(Placement, "on_cpu", False)
     config = replace(SMALL, dtype="bfloat16", remat=True)
-    learner = Learner(config, random_weights(config), Adam(), 2048, Placement.local())
-    row = learner._pad(learner.pack(as_sequences(random_episodes(0))), 2048)
+    policy, batch = random_policy(config, 2048), as_batch(random_episodes(0))
+    passes, (row,) = policy.passes, pack(batch.sequences, 2048)
     gradient_inputs = (
-        Objective(),
-        learner.trainable,
-        learner.frozen,
+        *split_trainable(policy.weights),
         np.float32(1),
-        row,
-        *learner._zeros(),
+        passes.pad([row], 2048),
+        pad_targets(row, 2048, batch.tokens),
+        trunk := passes.empty_trunk(),
+        passes.empty_totals(policy.trainable, trunk),
     )
 
     decoder = Decoder(config, (), 4096, Placement.local())
     monkeypatch.setattr(decoder, "_compile", lambda: None)
-    decoder.load(learner.weights, 0)
+    decoder.load(policy.weights, 0)
     new, _ = decoder._lay_out(*decoder._admit([Request([1, 2, 3], Sampling(1), 0)]))
 
     steps = {
-        learner._add_gradient: gradient_inputs,
-        decoder._extend_pool: (learner.weights, new, decoder._pool),
+        passes.gradient_step(Objective(), False): gradient_inputs,
+        decoder._extend_pool: (policy.weights, new, decoder._pool),
     }
     for step, inputs in steps.items():
         exported = jax.export.export(step, platforms=[platform])(*inputs)

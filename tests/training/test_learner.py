@@ -4,27 +4,32 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_models import SMALL, as_sequences, flat, plain_logits, random_episodes, random_weights
+from random_models import (
+    LONGEST,
+    SMALL,
+    as_batch,
+    flat,
+    plain_logits,
+    plain_scores,
+    random_episodes,
+    random_learner,
+    random_policy,
+    random_weights,
+)
 
-from mtrl_jax.algorithms.losses import Objective, importance_sampling
-from mtrl_jax.model.placement import Placement
+from mtrl_jax import Objective, UserError
+from mtrl_jax.algorithms.optimizer import adam
+from mtrl_jax.algorithms.packing import all_rows, pack
 from mtrl_jax.model.transformer import split_trainable
 from mtrl_jax.records import Sample
-from mtrl_jax.training.learner import Adam, Learner, apply_update
+from mtrl_jax.settings import OptimizerSettings
+from mtrl_jax.training.learner import apply_update
 
-OBJECTIVE = Objective(loss=importance_sampling)
-LONGEST = 256
-
-
-def new_learner(config=SMALL, row_length=64, every_length=False):
-    learner = Learner(config, random_weights(config), Adam(), row_length, Placement.local())
-    # Fewer shapes, so fewer seconds of compiling.
-    learner._trunk_capacity = LONGEST
-    learner._lengths = learner._lengths if every_length else [row_length]
-    return learner
+OBJECTIVE = Objective("importance_sampling")
 
 
 @partial(jax.jit, static_argnums=0)
@@ -51,36 +56,102 @@ def turn_by_turn(config, episodes):
     return total
 
 
+def episode_by_episode(episodes, loss_of_episode):
+    """The gradient of the mean of `loss_of_episode(scores, is_reply, samples, advantages)`."""
+    trainable, frozen = split_trainable(random_weights(SMALL))
+
+    def loss(trainable):
+        total = 0
+        for samples, advantages in episodes:
+            turns = [plain_scores(trainable | frozen, turn) for turn in samples]
+            scores, is_reply = (jnp.stack(part) for part in zip(*turns, strict=True))
+            total += loss_of_episode(scores, is_reply, samples, advantages)
+        return total / len(episodes)
+
+    return flat(jax.grad(loss)(trainable))
+
+
+def is_close(gradient, expected):
+    return np.abs(flat(gradient) - expected).max() < 1e-4 * np.abs(expected).max()
+
+
 @pytest.mark.parametrize(
     ("config", "row_length"), [(SMALL, 64), (replace(SMALL, lora_rank=0, remat=True), 256)]
 )
 @settings(max_examples=20)
 @given(st.integers(0, 10**6))
 def test_the_packed_gradient_is_the_turn_by_turn_one(config, row_length, seed):
-    episodes = random_episodes(seed)
-    gradient, _ = new_learner(config, row_length).gradient(as_sequences(episodes), OBJECTIVE, 0.7)
-    expected = turn_by_turn(config, episodes)
-    assert np.abs(flat(gradient) - expected).max() < 1e-4 * np.abs(expected).max()
+    episodes, learner = random_episodes(seed), random_learner(config, row_length, temperature=0.7)
+    gradient, _ = learner.gradient(as_batch(episodes), OBJECTIVE)
+    assert is_close(gradient, turn_by_turn(config, episodes))
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_gspo_through_the_tree_is_gspo_episode_by_episode(seed):
+    """Away from the old weights, so that the ratios differ and some are clipped."""
+    episodes = [(turns, np.full(len(turns), own[0])) for turns, own in random_episodes(seed)]
+    old, learner, batch = random_policy(salt="old"), random_learner(), as_batch(episodes)
+    old = learner.policy.with_weights(old.trainable)
+    learner.policy.passes.row_length = 16
+    rows = all_rows(pack(batch.sequences, 16))
+    homes = [set(batch.tokens.episode[row.targets.number]) for row in rows]
+    assert sum(map(len, homes)) > len(episodes), "no episode spans rows"
+    old_logprobs = old.score(batch)[0]
+    ratios = np.exp(batch.tokens.episode_mean(learner.policy.score(batch)[0] - old_logprobs))
+    low, high = map(float, np.quantile(ratios, [0.31, 0.69]))
+
+    def gspo(scores, is_reply, samples, advantages):
+        before = jnp.stack([plain_scores(old.weights, turn)[0][0] for turn in samples])
+        ratio = jnp.exp((scores[:, 0] - before).mean(where=is_reply))
+        return -jnp.minimum(ratio * advantages[0], jnp.clip(ratio, low, high) * advantages[0])
+
+    batch = batch.with_tokens(old_logprobs=old_logprobs, sampling_logprobs=old_logprobs)
+    objective = Objective("gspo", clip_low=low, clip_high=high)
+    gradient, metrics = learner._gradient(batch, objective, keeps_old=True)
+    assert is_close(gradient, episode_by_episode(episodes, gspo))
+    assert 0 < metrics["clip_frac"] < 1
+
+
+def test_a_batch_loss_gets_entropies_the_reference_and_columns_and_logs_its_metrics():
+    def mine(tokens):
+        lead = tokens.episode_sum(tokens.logprobs - tokens.reference_logprobs)
+        last_turns = tokens.entropies * (tokens.turn == 1) * tokens.columns["bonus"]
+        losses = jax.nn.softplus(lead) - tokens.episode_sum(last_turns)
+        return losses.mean(), {"episodes": tokens.episodes}
+
+    def plainly(scores, is_reply, samples, _):
+        before = jnp.stack([plain_scores(reference.weights, turn)[0][0] for turn in samples])
+        bonus = 3 * scores[1:2, 1].sum(where=is_reply[1:2])
+        return jax.nn.softplus((scores[:, 0] - before).sum(where=is_reply)) - bonus
+
+    episodes, reference = random_episodes(3), random_policy(salt="other")
+    batch = as_batch(episodes)
+    batch = batch.with_advantages(0 * batch.tokens.advantages)
+    batch = batch.with_columns(bonus=np.full(len(batch.tokens.turn), 3))
+    gradient, metrics = random_learner(reference=reference).gradient(batch, mine)
+    assert is_close(gradient, episode_by_episode(episodes, plainly))
+    assert metrics["loss_metrics/episodes"] == len(episodes)
+    with pytest.raises(UserError, match="needs a reference"):
+        random_learner().gradient(batch, mine)
 
 
 def test_the_gradient_does_not_depend_on_the_cut():
-    sequences, learner = as_sequences(random_episodes(3)), new_learner()
-    whole = flat(learner.gradient(sequences, OBJECTIVE)[0])
-    for learner.row_length in (32, 16):
-        assert flat(learner.gradient(sequences, OBJECTIVE)[0]) == pytest.approx(whole, abs=1e-5)
+    batch, learner = as_batch(random_episodes(3)), random_learner()
+    whole = flat(learner.gradient(batch, OBJECTIVE)[0])
+    for learner.policy.passes.row_length in (32, 16):
+        assert flat(learner.gradient(batch, OBJECTIVE)[0]) == pytest.approx(whole, abs=1e-5)
 
 
 def test_bfloat16_is_close_and_keeps_trained_weights_in_float32():
-    episodes, learner = random_episodes(5), new_learner(replace(SMALL, dtype="bfloat16"))
-    gradient, expected = (
-        flat(learner.gradient(as_sequences(episodes), OBJECTIVE, 0.7)[0]),
-        turn_by_turn(SMALL, episodes),
-    )
+    episodes = random_episodes(5)
+    learner = random_learner(replace(SMALL, dtype="bfloat16"), temperature=0.7)
+    gradient = flat(learner.gradient(as_batch(episodes), OBJECTIVE)[0])
+    expected = turn_by_turn(SMALL, episodes)
     assert np.linalg.norm(gradient - expected) < 0.1 * np.linalg.norm(expected)
-    assert flat(learner.trainable).dtype == np.float32
+    assert flat(learner.policy.trainable).dtype == np.float32
 
-    weight, update = jnp.array([0.02]), jax.jit(partial(apply_update, Adam()))
-    state = Adam().transform().init(weight)
+    optimizer, weight = adam(OptimizerSettings()), jnp.array([0.02])
+    update, state = jax.jit(partial(apply_update, optimizer)), optimizer.init(weight)
     for _ in range(1000):
         weight, state, *_ = update(weight, state, jnp.ones(1), 1e-6)
     assert float(weight[0]) == pytest.approx(0.019, abs=1e-5)
@@ -88,47 +159,72 @@ def test_bfloat16_is_close_and_keeps_trained_weights_in_float32():
 
 @pytest.mark.parametrize("prefix", [[], [5] * 100], ids=["in one row", "below a trunk"])
 def test_packed_episodes_do_not_see_each_other(prefix):
-    def loss_beside(neighbour):
-        own = as_sequences([([Sample([*prefix, 1, 2, 3], [4, 5], [-3.0, -3.0])], [1.0])])
-        other = as_sequences([([Sample([*prefix, *neighbour], [4], [0.0])], [0.0])])
-        return new_learner().gradient(own + other, OBJECTIVE)[1]["loss"]
+    def logprobs_beside(neighbour):
+        return random_policy().logprobs([[*prefix, 1, 2, 3, 4], [*prefix, *neighbour, 4]])[0]
 
-    losses = [loss_beside(tokens) for tokens in ([0, 7, 7], [1, 2, 0, 9], [40] * 20)]
-    assert losses == pytest.approx([losses[0]] * 3, rel=1e-5)
+    first, *others = map(logprobs_beside, ([0, 7, 7], [1, 2, 0, 9], [40] * 20))
+    assert all(own == pytest.approx(first, rel=1e-5) for own in others)
 
 
-@pytest.mark.parametrize("advantage", [None, np.nan, 1e38])
-def test_an_empty_or_non_finite_step_changes_nothing(advantage):
-    learner = new_learner()
-    learner.step(as_sequences(random_episodes(1)), OBJECTIVE, 0.01)
-    before = flat((learner.trainable, learner.optimizer_state))
-    episodes = [([Sample([1], [2], [-9.0])], [advantage])] if advantage else []
-    assert learner.step(as_sequences(episodes), OBJECTIVE, 0.01)["update_skipped"] == bool(
-        advantage
-    )
-    assert np.array_equal(flat((learner.trainable, learner.optimizer_state)), before)
+@pytest.mark.parametrize("loss", ["importance_sampling", "gspo"])
+@pytest.mark.parametrize("advantage", [None, 0.0, np.nan, 3e38])
+def test_an_empty_or_non_finite_step_changes_nothing(advantage, loss):
+    learner = random_learner()
+    learner.step(as_batch(random_episodes(1)), OBJECTIVE, scale=0.01)
+    before = flat(learner.state)
+    episodes = [] if advantage is None else [([Sample([1], [2], [-9.0])], [advantage])]
+    assert learner.step(as_batch(episodes), loss, scale=0.01)["update_skipped"] == bool(advantage)
+    assert np.array_equal(flat(learner.state), before)
+
+
+def test_a_token_loss_that_needs_no_advantage_is_not_skipped():
+    batch = as_batch([(turns, 0 * own) for turns, own in random_episodes(1)])
+    assert random_learner().gradient(batch, OBJECTIVE)[1]["tokens_computed"] == 0
+    assert flat(random_learner().gradient(batch, "cross_entropy")[0]).any()
+
+
+def test_any_optax_optimizer_is_followed_exactly():
+    learner, batch = random_learner(optimizer=optax.sgd(0.1)), as_batch(random_episodes(1))
+    start, (gradient, _) = learner.policy, learner.gradient(batch, OBJECTIVE)
+    learner.apply(gradient, scale=0.5)
+    expected = flat(start.trainable) - 0.05 * flat(gradient)
+    assert flat(learner.policy.trainable) == pytest.approx(expected, abs=1e-7)
+    assert (start.version, learner.policy.version) == (0, 1)
+
+
+def test_with_several_updates_ratios_are_clipped_and_the_losses_part_ways():
+    batch = as_batch(random_episodes(0) + random_episodes(3))
+    batch = batch.with_tokens(sampling_logprobs=random_policy().score(batch)[0])
+    weights = {}
+    for loss in ("importance_sampling", "ppo", "gspo"):
+        learner = random_learner()
+        assert learner.step(batch, loss, scale=0)["clip_frac"] == 0
+        metrics = learner.step(batch, loss, updates=4, scale=0.05)
+        assert (metrics["clip_frac"] > 0) == (loss != "importance_sampling")
+        assert metrics["logprob_gap"] < 1e-5
+        assert (
+            learner.optimizer_state[1].count == 5 or loss == "gspo"
+        )  # which can clip a whole part
+        weights[loss] = flat(learner.policy.trainable)
+    for one, other in (("ppo", "gspo"), ("ppo", "importance_sampling")):
+        assert np.abs(weights[one] - weights[other]).max() > 1e-3
 
 
 def test_the_kl_penalty_starts_at_zero_and_pulls_back():
-    learner, held = new_learner(), Objective(kl_coef=1.0)
-    sequences = as_sequences(
-        [(samples, 0 * advantages) for samples, advantages in random_episodes(2)]
-    )
-    learner.reference = learner.trainable
-    assert learner.gradient(sequences, held)[1]["loss"] == pytest.approx(0, abs=1e-6)
-    learner.reference = split_trainable(random_weights(SMALL, "other"))[0]
-    losses = [learner.step(sequences, held, 0.01)["loss"] for _ in range(10)]
+    learner, held = random_learner(reference=random_policy()), Objective(kl_coef=1.0)
+    batch = as_batch([(turns, 0 * own) for turns, own in random_episodes(2)])
+    assert learner.gradient(batch, held)[1]["loss"] == pytest.approx(0, abs=1e-6)
+    learner.reference = learner.policy.with_weights(random_policy(salt="other").trainable)
+    losses = [learner.step(batch, held, scale=0.01)["loss"] for _ in range(10)]
     assert 0 < losses[-1] < losses[0] / 2
 
 
 def test_nothing_compiles_after_the_first_step(caplog):
-    learner = new_learner(every_length=True)
-    learner.step(
-        as_sequences([([Sample([1], [2], [-3.0])], [1.0])]), OBJECTIVE.replace(imitate=True), 0.01
-    )
+    learner = random_learner()
+    learner.policy.passes.lengths = [32, 48, 64]
+    learner.step(as_batch([([Sample([1], [2], [-3.0])], [1.0])]), OBJECTIVE, scale=0.01)
     with jax.log_compiles():
         for seed in range(5):
-            learner.step(
-                as_sequences(random_episodes(seed))[seed:], OBJECTIVE, 0.001 * seed, 0.5 + seed
-            )
+            learner.policy = replace(learner.policy, temperature=0.5 + seed)
+            learner.step(as_batch(random_episodes(seed)[seed:]), OBJECTIVE, scale=0.001 * seed)
     assert "XLA compilation" not in caplog.text

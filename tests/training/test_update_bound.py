@@ -2,23 +2,13 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from random_models import SMALL, as_sequences, flat, plain_logits, random_episodes
-from test_learner import LONGEST, OBJECTIVE, new_learner
+from random_models import as_batch, flat, plain_logprobs, random_episodes, random_learner
 
-from mtrl_jax.algorithms.update_bound import UpdateLimit, fit_to_bound, token_kl
-
-
-def sampled_logprobs(weights, turn):
-    tokens = np.array([*turn.prompt_ids, *turn.ids])
-    padded = np.pad(tokens, (0, LONGEST - len(tokens)))
-    logits = jax.jit(plain_logits, static_argnums=0)(SMALL, weights, padded)
-    sources = np.arange(len(turn.prompt_ids), len(tokens)) - 1
-    return np.asarray(jax.nn.log_softmax(logits))[sources, turn.ids]
+from mtrl_jax.algorithms.update_bound import fit_to_bound, token_kl
 
 
 @given(st.integers(0, 10**6))
@@ -37,36 +27,35 @@ def test_the_share_that_is_taken_was_measured_within_the_bound(full, power, shar
     def kl_at(share):
         return full * share**power
 
-    share, kl = fit_to_bound(kl_at, UpdateLimit(0.01, [], True, (share, kl)))
+    share, kl = fit_to_bound(kl_at, 0.01, (share, kl))
     assert 0 <= share <= 1 and kl == kl_at(share) <= 0.01
 
 
 def test_an_update_that_no_share_makes_safe_is_not_taken():
-    assert fit_to_bound(lambda _: np.nan, UpdateLimit(0.01, [], True)) == (0, 0)
+    assert fit_to_bound(lambda _: np.nan, 0.01) == (0, 0)
 
 
 @pytest.mark.parametrize("is_on_policy", [True, False])
 @pytest.mark.parametrize(("rate", "bound"), [(1e-4, 0.002), (0.3, 0.002), (0.3, np.inf)])
 def test_the_logged_kl_is_that_of_the_weights_that_were_kept(rate, bound, is_on_policy):
-    learner, episodes = new_learner(), random_episodes(4)
-    start = learner.weights
+    learner, episodes = random_learner(), random_episodes(4)
+    start = learner.policy.weights
     if is_on_policy:
         episodes = [
-            ([replace(t, logprobs=sampled_logprobs(start, t).tolist()) for t in turns], advantages)
+            ([replace(t, logprobs=plain_logprobs(start, t).tolist()) for t in turns], advantages)
             for turns, advantages in episodes
         ]
-    sequences = as_sequences(episodes)
-    logged = learner.step(
-        sequences, OBJECTIVE, rate, 1, UpdateLimit(bound, sequences, is_on_policy)
-    )
+    else:
+        learner.policy = replace(learner.policy, version=1)
+    logged = learner.step(as_batch(episodes), "importance_sampling", scale=rate, max_kl=bound)
 
     before, after = (
-        np.concatenate([sampled_logprobs(weights, t) for turns, _ in episodes for t in turns])
-        for weights in (start, learner.weights)
+        np.concatenate([plain_logprobs(weights, t) for turns, _ in episodes for t in turns])
+        for weights in (start, learner.policy.weights)
     )
     assert logged["update_kl"] == pytest.approx(token_kl(before, after).mean(), rel=0.02)
     assert (logged["update_kl"] > 0.002) == (bound == np.inf)
     assert (logged["update_scale"] < 1) == (rate == 0.3 and bound < np.inf)
     # Adam's first step moves each weight by the rate.
-    moved = np.abs(flat(learner.weights) - flat(start)).max()
+    moved = np.abs(flat(learner.policy.weights) - flat(start)).max()
     assert moved == pytest.approx(rate * logged["update_scale"], rel=0.01)

@@ -9,8 +9,7 @@ import numpy as np
 from mtrl_jax.diagnostics import metrics, stuck
 from mtrl_jax.diagnostics.audit.reward import unearned
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Finding, Group
-from mtrl_jax.training.scheduler import is_flat
+from mtrl_jax.records import Finding, Group, is_flat
 
 HEADROOM = 1.5
 

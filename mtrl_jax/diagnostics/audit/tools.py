@@ -16,11 +16,12 @@ from mtrl_jax.envs.environment import Environment
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import as_schema_type, to_json
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding, Task, ToolCall, ToolResult, shared_length
+from mtrl_jax.rollouts.agent import tool_agent
 from mtrl_jax.rollouts.responders import scripted_responder
-from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout, tool_agent
+from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
 from mtrl_jax.rollouts.runner import tear_down
+from mtrl_jax.settings import RolloutSettings
 
 CALL_TIMEOUT_S = 30.0
 CLOCK_TICK_S = 1.05
@@ -45,21 +46,25 @@ class Probe:
 Probes = list[tuple[Task, list[Probe]]]
 
 
-async def probe_tools(recipe: Recipe, environment: Environment, tasks: Sequence[Task]) -> Probes:
-    return await _Prober(recipe, environment).run(tasks)
+async def probe_tools(
+    settings: RolloutSettings, environment: Environment, tasks: Sequence[Task]
+) -> Probes:
+    return await _Prober(settings, environment).run(tasks)
 
 
-async def visit(recipe: Recipe, environment: Environment, tasks: Sequence[Task]) -> Probes:
+async def visit(
+    settings: RolloutSettings, environment: Environment, tasks: Sequence[Task]
+) -> Probes:
     """Each call once."""
-    prober = _Prober(recipe, environment)
+    prober = _Prober(settings, environment)
     return [(task, await prober.first_visit(task)) for task in tasks]
 
 
 class _Prober:
-    def __init__(self, recipe: Recipe, environment: Environment) -> None:
+    def __init__(self, settings: RolloutSettings, environment: Environment) -> None:
         # `submit` is ours, and needs no probing.
-        self._recipe, self._environment = recipe, replace(environment, answer_schemas=None)
-        self._timeout = min(recipe.rollout_timeout, CALL_TIMEOUT_S)
+        self._settings, self._environment = settings, replace(environment, answer_schemas=None)
+        self._timeout = min(settings.rollout_timeout, CALL_TIMEOUT_S)
         self._hung: dict[str, str] = {}
 
     async def run(self, tasks: Sequence[Task]) -> Probes:
@@ -89,10 +94,10 @@ class _Prober:
                 await asyncio.wait_for(tool_agent(rollout), self._timeout)
             sequence = [
                 Probe(ToolCall(r.name, r.arguments), fresh=[_comparable(r)])
-                for r in rollout._results
+                for r in rollout.tool_results
             ]
             called = {probe.call.name for probe in sequence}
-            for tool in (tool for tool in rollout._toolbox.values() if tool.name not in called):
+            for tool in (tool for tool in rollout.toolbox.values() if tool.name not in called):
                 sequence.append(probe := _filled(tool, task))
                 probe.fresh.append(await self._call(rollout, probe.call))
         return sequence
@@ -101,25 +106,25 @@ class _Prober:
     async def _episode(self, task: Task) -> AsyncIterator[Rollout]:
         script = [lambda *_: "", *self._environment.policies.values()][-1]
         policy = scripted_responder(lambda _: script)
-        rollout = Rollout(task, policy, self._recipe.sampling, self._recipe.max_turns, seed=0)
+        rollout = Rollout(task, policy, self._settings.sampling, self._settings.max_turns, seed=0)
         try:
             try:
                 await asyncio.wait_for(
-                    rollout._open(self._environment), self._recipe.rollout_timeout
+                    rollout.open(self._environment), self._settings.rollout_timeout
                 )
             except Exception as error:
                 raise UserError(f"The world of task {task.id} failed. {describe(error)}") from error
             yield rollout
         finally:
-            await tear_down(rollout._world)
+            await tear_down(rollout.world)
 
     async def _call(self, rollout: Rollout, call: ToolCall) -> str:
-        rollout._results.clear()  # or a tool that ends the episode would end the probing
+        rollout.tool_results.clear()  # or a tool that ends the episode would end the probing
         if call.name not in self._hung:
             try:
                 answer = rollout.run_tool(tool_call(call.name, to_json(call.arguments)))
                 await asyncio.wait_for(answer, self._timeout)
-                return _comparable(rollout._results[-1])
+                return _comparable(rollout.tool_results[-1])
             except TimeoutError:
                 self._hung[call.name] = f"{HUNG} {self._timeout:g} s"
             except Exception as error:

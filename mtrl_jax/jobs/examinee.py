@@ -1,30 +1,36 @@
 """The policy that an evaluation or a check plays."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mtrl_jax.diagnostics import metrics
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import RunError, UserError
 from mtrl_jax.io.display import Display
 from mtrl_jax.io.http_client import Endpoint, public_part
-from mtrl_jax.recipe import PYTHON_OBJECT, Recipe
+from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Group, Metrics, Sampling, Task
-from mtrl_jax.rollouts.collector import Rollouts, find_agent
+from mtrl_jax.rollouts.agent import Agent
+from mtrl_jax.rollouts.collector import Collector
 from mtrl_jax.rollouts.responders import EndpointResponder
+from mtrl_jax.rollouts.runner import EpisodeRunner
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.serving.agents import find_agent
+
+if TYPE_CHECKING:  # an endpoint needs no JAX
+    from mtrl_jax.training.sources import PolicySource
 
 
 @dataclass
-class Candidate:
+class Examinee:
     """A model, a run, or a model behind a URL."""
 
     name: str
     recipe: Recipe
-    subject: Any = None
+    source: "PolicySource | None" = None
     endpoint: Endpoint | None = None
 
     @classmethod
@@ -37,8 +43,8 @@ class Candidate:
         api_key_variable: str | None,
         checkpoint: int | str | None,
         keys: dict[str, Any],
-    ) -> "Candidate":
-        keys = _env_keys(env, run, keys) | keys
+    ) -> "Examinee":
+        keys = RunFolder(run).recipe().keys_for_playing(env, keys) if run else {"env": env} | keys
         if endpoint and not run:
             server = Endpoint(endpoint, model, api_key_variable)
             return cls(model or public_part(server.url), Recipe().updated(**keys), endpoint=server)
@@ -46,20 +52,10 @@ class Candidate:
             raise UserError("--api-key-variable needs --endpoint.")
         if endpoint or not (model or run):
             raise UserError("Give one of --model, --run and --endpoint.")
-        from mtrl_jax.training.policy import PolicySource
+        from mtrl_jax.training.sources import PolicySource
 
-        subject = PolicySource.open(model, run, checkpoint, keys)
-        return cls(subject.name, subject.recipe, subject)
-
-    @contextmanager
-    def policy(self, at_start: bool = False) -> Iterator[tuple[Any, Any]]:
-        """The policy, and its sampler if it has one. `at_start` gives a run's step 0."""
-        if self.endpoint:
-            yield EndpointResponder(self.endpoint), None
-            return
-        subject = replace(self.subject, steps=[0]) if at_start else self.subject
-        with subject.model.sampling(subject.weights()) as pair:
-            yield pair
+        source = PolicySource.open(model, run, checkpoint, keys)
+        return cls(source.name, source.recipe, source)
 
     def play(
         self,
@@ -73,32 +69,29 @@ class Candidate:
         """The episodes of each decoding, and the tokens that they used."""
         agent, size = find_agent(recipe, mixture), sum(size for size, _ in decodings.values())
         with (
-            self.policy(at_start) as (policy, sampler),
-            Rollouts(recipe, mixture, policy, agent) as rollouts,
+            self._collector(recipe, mixture, agent, display, at_start) as collector,
             display.bar("Starting policy" if at_start else "Rollouts", len(tasks) * size),
         ):
-            if sampler and not recipe.agent:
-                rollouts.runner.on_active = sampler.expect
-            rollouts.on_tick = lambda: display.update(rollouts.runner.delivered)
             played = {}
             for way, decoding in decodings.items():
-                played[way] = rollouts.run(tasks, *decoding, "val")
+                played[way] = collector.play(tasks, *decoding, "val")
                 episodes = metrics.flatten(played[way])
                 if not any(e.turns and (e.reward or e.score) for e in episodes):
                     raise RunError(
                         f"All {len(episodes)} rollouts failed. The first cause: {episodes[0].error}"
                     )
-        return played, metrics.usage_metrics(recipe, policy.usage)
+        return played, metrics.usage_metrics(recipe, collector.usage)
 
+    def _collector(
+        self, recipe: Recipe, mixture: Mixture, agent: Agent, display: Display, at_start: bool
+    ) -> AbstractContextManager[Collector]:
+        def show(runner: EpisodeRunner) -> None:
+            display.update(runner.delivered)
 
-def _env_keys(env: Any, run: str | Path | None, given: dict[str, Any]) -> dict[str, Any]:
-    """A run's agent and task limit do not carry over, nor its settings for other tasks."""
-    keys = {"env": env, "agent": None, "max_eval_tasks": None}
-    keys |= {"dataset": None, "validation_dataset": None}
-    if run:
-        saved, asked = RunFolder(run).recipe(), Recipe().updated(**keys | given)
-        same = (saved.dataset or saved.env) == (asked.dataset or asked.env)
-        for key in ("replay_file", "warm_start_tool_order", "reward", "scorer"):
-            if not same or getattr(saved, key) == PYTHON_OBJECT:
-                keys[key] = getattr(asked, key)
-    return keys
+        if self.endpoint:
+            return Collector(recipe, mixture, EndpointResponder(self.endpoint), agent, None, show)
+        from mtrl_jax.training.collecting import collecting
+
+        assert self.source
+        source = replace(self.source, steps=[0]) if at_start else self.source
+        return collecting(source.load(), recipe, mixture, agent, on_tick=show)

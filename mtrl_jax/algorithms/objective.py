@@ -1,0 +1,122 @@
+"""What a learner minimises: a loss, with its bounds and the terms that are added to it."""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mtrl_jax.algorithms.losses import (
+    Loss,
+    clip_bounds,
+    find_loss,
+    is_batch_loss,
+    ratio,
+    token_losses,
+)
+from mtrl_jax.algorithms.tokens import Tokens
+from mtrl_jax.errors import UserError
+
+ENOUGH_NATS = 1.0
+"""A choice among about three tokens. Exploration pays for no more entropy than that."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`loss_fn` is a name, `module:function` or a function. The rest are as in a recipe."""
+
+    loss_fn: str | Loss = "ppo"
+    _: KW_ONLY
+    clip_low: float | None = None
+    clip_high: float | None = None
+    kl_coef: float = 0.0
+    entropy_coef: float = 0.0
+    exploration_coef: float = 0.0
+
+    def __post_init__(self) -> None:
+        # Compiled programs are found by this record, so it holds the code rather than its name.
+        object.__setattr__(self, "loss_fn", find_loss(self.loss_fn))
+        for name in ("clip_low", "clip_high"):
+            if getattr(self, name) is not None and name not in self._bounds:
+                raise UserError(f"{name} would have no effect: this loss_fn takes no {name}.")
+
+    @cached_property
+    def is_of_batch(self) -> bool:
+        return is_batch_loss(find_loss(self.loss_fn))
+
+    @cached_property
+    def _bounds(self) -> dict[str, float]:
+        return clip_bounds(find_loss(self.loss_fn), self.clip_low, self.clip_high)
+
+    @cached_property
+    def _teaches_without_advantage(self) -> bool:
+        def total(logprobs: Array) -> Array:
+            others = -jnp.ones_like(logprobs), jnp.zeros_like(logprobs)
+            return token_losses(self.loss_fn, logprobs, *others, **self._bounds).sum()
+
+        return bool(jax.grad(total)(np.linspace(-4, 0, 17, dtype=np.float32)).any())
+
+    def __call__(self, tokens: Tokens) -> tuple[Array, dict[str, Array]]:
+        """The loss, and metrics: `clip_frac`, `logprob_gap`, and a batch loss's own."""
+        real = tokens.weights != 0
+
+        def total(losses: Array) -> Array:
+            return jnp.where(real, losses * tokens.weights, 0.0).sum()
+
+        def mean(values: Array) -> Array:
+            return jnp.where(real, values, 0.0).sum() / jnp.maximum(real.sum(), 1)
+
+        # Padding is made harmless first: masking afterwards would leave 0 * inf in the gradient.
+        logprobs = jnp.where(real, tokens.logprobs, tokens.sampling_logprobs)
+        metrics = {"logprob_gap": mean(jnp.abs(logprobs - tokens.sampling_logprobs))}
+        if self.is_of_batch:
+            loss, own = self._of_batch(tokens)
+            metrics["clip_frac"] = own.pop("clip_frac", jnp.zeros(()))
+            metrics |= {f"loss_metrics/{name}": value for name, value in own.items()}
+        else:
+            arrays = logprobs, tokens.sampling_logprobs, tokens.advantages
+            loss = total(token_losses(self.loss_fn, *arrays, **self._bounds))
+            ratios = ratio(logprobs, tokens.sampling_logprobs)
+            low, high = self._bounds.get("clip_low"), self._bounds.get("clip_high")
+            metrics["clip_frac"] = mean(ratios != jnp.clip(ratios, low, high))
+        if self.kl_coef:  # the k3 estimate (Schulman 2020)
+            log_ratio = jnp.where(real, tokens.reference_logprobs - logprobs, 0.0)
+            loss += self.kl_coef * total(ratio(log_ratio, 0.0) - 1 - log_ratio)
+        if self.entropy_coef:
+            loss -= self.entropy_coef * total(tokens.entropies)
+        if self.exploration_coef:
+            paid = tokens.explored * jnp.minimum(tokens.entropies, ENOUGH_NATS)
+            loss -= self.exploration_coef * total(paid)
+        return loss, metrics
+
+    def reads(self, field: str, tokens: Tokens) -> bool:
+        """Whether it uses `entropies`, `old_logprobs` or `reference_logprobs`, which cost time."""
+        if not self.is_of_batch:
+            uses = {
+                "entropies": self.entropy_coef or self.exploration_coef,
+                "reference_logprobs": self.kl_coef,
+            }
+            return bool(uses.get(field))
+        traced = jax.make_jaxpr(lambda values, rest: self(rest.replace(**{field: values})))
+        program = traced(getattr(tokens, field), tokens).jaxpr
+        used = (variable for equation in program.eqns for variable in equation.invars)
+        return any(variable is program.invars[0] for variable in used)
+
+    def can_teach(self, tokens: Tokens) -> np.ndarray:
+        """[tokens]: where it can have a gradient. The rest need not be computed."""
+        if self.is_of_batch or self.kl_coef or self.entropy_coef or self._teaches_without_advantage:
+            return np.ones(len(tokens.advantages), bool)
+        return (tokens.advantages != 0) | (tokens.explored * self.exploration_coef != 0)
+
+    def _of_batch(self, tokens: Tokens) -> tuple[Array, dict[str, Array]]:
+        returned = find_loss(self.loss_fn)(tokens, **self._bounds)
+        loss, metrics = returned if isinstance(returned, tuple) else (returned, {})
+        for name, value in {"loss": loss, **metrics}.items():
+            if jnp.shape(value):
+                raise UserError(
+                    f"A batch loss returns one number, and a mapping of numbers if it likes. "
+                    f"Its {name} has shape {jnp.shape(value)}."
+                )
+        return loss, dict(metrics)

@@ -1,0 +1,93 @@
+"""A model ready to use: its shape, chat format and place on the devices, and then its weights."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from mtrl_jax.chat.format import ChatFormat
+from mtrl_jax.errors import UserError
+from mtrl_jax.model import runtime
+from mtrl_jax.model.config import ModelConfig
+from mtrl_jax.model.hub import find_model
+from mtrl_jax.model.huggingface import load_config, load_params
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.transformer import Weights, initial_weights
+from mtrl_jax.settings import ModelSettings
+
+DEFAULT_WINDOW = 32_768
+MAX_DEFAULT_CACHE_TOKENS = 262_144
+CPU_CACHE_BYTES = 512 << 20
+REMAT_ABOVE_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    revision: str | None
+    config: ModelConfig
+    chat: ChatFormat
+    window: int
+    cache_tokens: int
+    placement: Placement
+
+    @classmethod
+    def open(
+        cls, settings: ModelSettings, folder: Path | None = None, as_in_format_1: bool = False
+    ) -> "Model":
+        """Reads no weights and compiles nothing. `folder` is where a model from scratch lies."""
+        if not (name := settings.model_name_or_path):
+            raise UserError("Set model_name_or_path to a folder or a Hugging Face Hub name.")
+        runtime.prepare()
+        folder, revision = (folder, None) if folder else find_model(name, settings.model_revision)
+        config, chat = load_config(folder), ChatFormat.load(folder, as_in_format_1)
+        if chat.token_count > config.vocab_size:
+            raise UserError(
+                f"{folder}: the tokenizer has {chat.token_count} tokens, and the model only "
+                f"{config.vocab_size}."
+            )
+        window = settings.max_sequence_length or min(config.window, DEFAULT_WINDOW)
+        if window > config.window:
+            raise UserError(f"max_sequence_length={window}, but {name} holds only {config.window}.")
+        activations = (
+            4
+            * settings.micro_batch_tokens
+            * config.layers
+            * (8 * config.width + 3 * config.mlp_width)
+        )
+        config = replace(
+            config,
+            token_count=chat.token_count,
+            dtype=runtime.fastest_dtype()
+            if settings.compute_dtype == "auto"
+            else settings.compute_dtype,
+            lora_rank=settings.lora_rank,
+            lora_alpha=settings.lora_alpha,
+            remat=activations > REMAT_ABOVE_BYTES,
+        )
+        cache_tokens = settings.kv_cache_tokens or max(window, _affordable_cache_tokens(config))
+        if cache_tokens < window:
+            raise UserError(f"kv_cache_tokens should be at least max_sequence_length ({window}).")
+        placement = Placement.local(sharded=settings.parallelism == "sharded")
+        return cls(folder, revision, config, chat, window, cache_tokens, placement)
+
+    def load_weights(self, seed: int = 0, trains: bool = True) -> Weights:
+        """The base model, with a new adapter that changes nothing yet."""
+        is_frozen = bool(self.config.lora_rank) or not trains
+        weights = {"params": load_params(self.folder, self.config, self.placement, is_frozen)}
+        if self.config.lora_rank:
+            weights["lora"] = self.placement.jit(_new_adapter, self.config)(np.uint32(seed))
+        return weights
+
+
+def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:
+    return initial_weights(config, jax.random.key(seed))["lora"]
+
+
+def _affordable_cache_tokens(config: ModelConfig) -> int:
+    memory = jax.local_devices()[0].memory_stats() or {}
+    budget = memory["bytes_limit"] // 5 if "bytes_limit" in memory else CPU_CACHE_BYTES
+    per_token = 2 * config.layers * config.kv_heads * config.head_size
+    limit = MAX_DEFAULT_CACHE_TOKENS if "bytes_limit" in memory else MAX_DEFAULT_CACHE_TOKENS // 8
+    return min(budget // (per_token * (2 if config.dtype == "bfloat16" else 4)), limit)

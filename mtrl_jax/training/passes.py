@@ -1,0 +1,166 @@
+"""Forward and backward passes over a batch's prefix tree, a row at a time on each device.
+
+Every host is given all the sequences, works on its share of them, and gets the whole result.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from mtrl_jax.algorithms.packing import (
+    TARGETS_PER_TOKEN,
+    Row,
+    Targets,
+    TrainingSequence,
+    all_rows,
+    pack,
+    share_out,
+    walk,
+)
+from mtrl_jax.algorithms.prefix_tree import build_tree
+from mtrl_jax.algorithms.tokens import Tokens
+from mtrl_jax.model import hosts
+from mtrl_jax.model.config import ModelConfig
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.transformer import Weights, split_trainable
+from mtrl_jax.training.rows import (
+    MEANS,
+    PaddedRow,
+    RowLoss,
+    add_row_gradient,
+    empty_totals,
+    empty_trunk,
+    pad_row,
+    pad_targets,
+    push_trunk,
+    row_scores,
+)
+
+CPU_TILING, ACCELERATOR_TILING = (128, 256), (1024, 1024)
+"""Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
+BLANK = Row(0, build_tree([np.zeros(1, np.int32)]), Targets(*np.zeros((3, 0), np.int32)))
+
+Lanes = Sequence[Sequence[Row]]
+"""The rows of each of this host's lanes."""
+
+
+class Passes:
+    def __init__(self, config: ModelConfig, placement: Placement, row_length: int) -> None:
+        self.config, self.placement, self.row_length = config, placement, row_length
+        self.lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
+        """Those that rows are padded to."""
+        self.trunk_capacity = row_length // 2
+        self._compiled: set[Any] = set()
+        self._push = placement.map_lanes(push_trunk, config, axes=(None, 0, 0), donate=(2,))
+
+    def forward(
+        self,
+        weights: Weights,
+        sequences: Sequence[TrainingSequence],
+        temperature: float,
+        with_entropy: bool,
+    ) -> np.ndarray:
+        """The log-probs and entropies of all of a batch's targets: [2, tokens]."""
+        scores = np.zeros((2, sum(len(own.targets.number) for own in sequences)), np.float32)
+        score = self.placement.map_lanes(
+            row_scores, self.config, with_entropy, axes=(None, None, 0, 0)
+        )
+        lanes, _ = self._lay_out(sequences)
+        trunk = self.empty_trunk()
+        for entering, rows, length in self._in_step(lanes):
+            if entering:
+                trunk = self._push(weights, self.pad(rows, length), trunk)
+            elif any(len(row.targets.number) for row in rows):
+                results = score(weights, np.float32(temperature), self.pad(rows, length), trunk)
+                by_lane = np.asarray(results).reshape(len(rows), 2, -1)
+                for row, own in zip(rows, by_lane, strict=True):
+                    scores[:, row.targets.number] = own[:, : len(row.targets.number)]
+        return hosts.total(scores)
+
+    def backward(
+        self,
+        weights: Weights,
+        sequences: Sequence[TrainingSequence],
+        temperature: float,
+        with_entropy: bool,
+        row_loss: RowLoss,
+        tokens: Tokens,
+    ) -> tuple[Weights, dict[str, float]]:
+        """The gradient of the rows' summed losses, and their metrics."""
+        lanes, computed = self._lay_out(sequences)
+        add_gradient = self.gradient_step(row_loss, with_entropy)
+        trainable, frozen = split_trainable(weights)
+        trunk = self.empty_trunk()
+        totals = self.empty_totals(trainable, trunk)
+
+        def inputs(rows: Sequence[Row], length: int) -> tuple[Any, ...]:
+            targets = self.placement.stack([pad_targets(row, length, tokens) for row in rows])
+            return trainable, frozen, np.float32(temperature), self.pad(rows, length), targets
+
+        # Every row length at once, so that no later step stalls on its first short row.
+        if sequences and (program := (add_gradient, trunk.shape)) not in self._compiled:
+            self._compiled.add(program)
+            for length in self.lengths:
+                blanks = [BLANK] * self.placement.lanes, length
+                self._push.lower(weights, self.pad(*blanks), trunk).compile()
+                add_gradient.lower(*inputs(*blanks), trunk, totals).compile()
+        for entering, rows, length in self._in_step(lanes):
+            if entering:
+                trunk = self._push(weights, self.pad(rows, length), trunk)
+            else:
+                ready = inputs(rows, length)
+                # Waiting keeps one row's activations alive at a time.
+                totals = add_gradient(*ready, trunk, jax.block_until_ready(totals))
+        gradient, sums = self.placement.total((totals.weights, totals.sums))
+        means = {name: float(sums[name]) / max(float(sums["targets"]), 1) for name in MEANS}
+        return gradient, means | {"loss": float(sums["loss"]), "tokens_computed": computed}
+
+    def gradient_step(self, row_loss: RowLoss, with_entropy: bool) -> Any:
+        axes = None, None, None, 0, 0, 0, 0
+        return self.placement.map_lanes(
+            add_row_gradient, self.config, row_loss, with_entropy, axes=axes, donate=(6,)
+        )
+
+    def pad(self, rows: Sequence[Row], length: int) -> PaddedRow:
+        tiling = CPU_TILING if self.placement.on_cpu else ACCELERATOR_TILING
+        return self.placement.stack(
+            [pad_row(row, length, self.trunk_capacity, *tiling) for row in rows]
+        )
+
+    def empty_trunk(self) -> Array:
+        make = self.placement.map_lanes(empty_trunk, self.config, self.trunk_capacity, axes=(0,))
+        return make(self._zero)
+
+    def empty_totals(self, trainable: Weights, trunk: Array) -> Any:
+        make = self.placement.map_lanes(empty_totals, axes=(None, 0, 0))
+        return make(trainable, trunk, self._zero)
+
+    @property
+    def _zero(self) -> Any:
+        return self.placement.stack([np.float32(0)] * self.placement.lanes)
+
+    def _lay_out(self, sequences: Sequence[TrainingSequence]) -> tuple[Lanes, int]:
+        """This host's rows, and the number of tokens in those of all hosts."""
+        count = self.placement.lanes
+        shares = share_out(sequences, count * jax.process_count()) if sequences else []
+        packed = [pack(share, self.row_length) for share in shares]
+        lanes = packed[count * jax.process_index() :][:count]
+        while any(row.depth > self.trunk_capacity for rows in lanes for row in all_rows(rows)):
+            self.trunk_capacity *= 2
+        return lanes, sum(len(row) for rows in packed for row in all_rows(rows))
+
+    def _in_step(self, lanes: Lanes) -> Iterator[tuple[bool, list[Row], int]]:
+        """Whether the next rows are trunks that are entered, those rows, and their padded length.
+
+        All lanes run the same program, so a lane whose next move differs gets a blank row.
+        """
+        queues = [deque(walk(rows)) for rows in lanes]
+        while any(queues):
+            entering = any(queue and queue[0][1] for queue in queues)
+            rows = [q.popleft()[0] if q and q[0][1] == entering else BLANK for q in queues]
+            needed = max(max(len(row), len(row.targets.source) / TARGETS_PER_TOKEN) for row in rows)
+            yield entering, rows, min(length for length in self.lengths if length >= needed)

@@ -1,0 +1,79 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import arguments, mtrl
+
+from mtrl_jax import UserError, sweep
+from mtrl_jax.jobs.summaries import show_sweep
+from mtrl_jax.recipe import parse_varied
+from mtrl_jax.runs.folder import RunFolder
+
+
+def test_a_sweep_survives_a_failure_goes_on_and_is_written_again_from_its_records(quick, capsys):
+    keys = quick | {"max_steps": 1}
+    vary = {"advantage_method": ["rloo", "rlo"], "learning_rate": ["1e-4"]}
+    good, bad = sweep("tiny", "out", vary=vary, seeds=2, **keys)["rows"]
+    assert good["settings"] == {"advantage_method": "rloo", "learning_rate": 1e-4}
+    assert (good["seeds"], bad["seeds"], bad["success_rate"]) == (2, 0, None)
+    assert "Did you mean 'rloo'" in bad["failures"][1]["error"]
+    folders = [RunFolder(path) for path in sorted(Path("out/runs").glob("*=rloo-*"))]
+    ends = [folder.metrics()[-1]["val/success_rate"] for folder in folders]
+    assert good["success_rate"] == sum(ends) / 2 and [f.recipe().seed for f in folders] == [0, 1]
+
+    vary["advantage_method"].pop()
+    result = sweep("tiny", "out", vary=vary, seeds=2, **keys | {"max_steps": 2})
+    assert result["rows"][0]["steps"] == [0, 1, 2]
+    show_sweep(result)
+    assert "Each seed" in Path("out/table.md").read_text() and "rloo" in capsys.readouterr().out
+
+    shutil.rmtree("out/runs")
+    varied = "--vary", "advantage_method=rloo", "--vary", "learning_rate=0.0001", "--seeds", 2
+    again = mtrl("sweep", "tiny", *arguments(quick), *varied, "--out", "out", "--json")
+    assert (json.loads(again.stdout), again.stderr) == (result, "")
+    with pytest.raises(UserError, match="measured with another group_size"):
+        sweep("tiny", "out", vary=vary, group_size=2, **quick)
+
+
+def test_runs_share_a_warm_start_only_if_it_would_be_the_same():
+    keys = {"warm_start_demonstrations": 2, "max_steps": 0, "max_eval_tasks": 1}
+    keys |= {"sampling_max_tokens": 1, "mlflow_experiment": None}
+    vary = [{"loss_fn": "ppo"}, {"loss_fn": "cispo"}, {"warm_start_epochs": 2}]
+    sweep("tiny", "out", vary=vary, progress=False, **keys)
+    names = "loss_fn=ppo", "loss_fn=cispo", "warm_start_epochs=2"
+    ppo, cispo, longer = (RunFolder(f"out/runs/{n}-seed0").recipe().warm_start_from for n in names)
+    assert ppo == cispo != longer and len(list(Path("out/runs").glob("warm_start-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"vary": {"group_sise": [2]}}, "Did you mean 'group_size'"),
+        ({"vary": {"group_size": [2, "two"]}}, "group_size='two'"),
+        ({"vary": {"loss_fn": "ppo"}}, "a list of values"),
+        ({"vary": {"seed": [1, 2]}}, "--seeds"),
+        ({"vary": {"gamma": [1, "1.0"]}}, "are the same"),
+        ({"vary": {"gamma": [1]}, "gamma": 0.5}, "both set and varied"),
+        ({"seeds": 10**9}, "10,000 runs"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(options, cause):
+    with pytest.raises(UserError, match=cause):
+        sweep("tiny", "out", **options)
+    assert not Path("out").exists()
+
+
+def test_a_folder_with_other_files_is_left_alone():
+    Path("results.json").write_text("mine")
+    with pytest.raises(UserError, match="not an empty folder"):
+        sweep("tiny", ".")
+
+
+def test_values_are_split_at_commas_outside_brackets():
+    assert parse_varied(["env={refund: 2, sql: 1}, a.py:env,", "teacher=null,b"]) == {
+        "env": [{"refund": 2, "sql": 1}, "a.py:env"],
+        "teacher": [None, "b"],
+    }
+    with pytest.raises(UserError, match="key=a,b"):
+        parse_varied(["env"])
