@@ -18,7 +18,7 @@ test: install
 
 # The longest training tests, each study at toy sizes and, with their extra, the notebooks.
 test-slow: install
-	$(BIN)/pytest -q -m slow $(ARGS)
+	$(BIN)/pytest -q -n 2 -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,54 +1,27 @@
-"""Nine advantage estimators under PPO, and three losses under GRPO.
+"""Ten advantage estimators, on ten seeds.
 
-`python experiments/estimators.py` trains `tiny` on the refund task. Each method gets the best
-of three learning rates, by validation success on a seed of its own. The runs of a seed share one
-warm start. A step is one update on rollouts from the current weights, so the ratio is 1 but for
-rounding, and the three losses have the same gradient: their rows differ only by chance, and by the
-rate that chance picked. They part ways when rollouts are [stale](../staleness/README.md).
+Each trains `tiny` on the refund task for 12 steps of 64 episodes, which ends before most reach the
+ceiling. All have one learning rate, and the default bound on each update. The runs of a seed share
+one warm start. Success is that of two sampled episodes on each of 64 validation tasks.
+`python experiments/estimators.py` writes this page, and this command alone remakes its table:
+
+```sh
+mtrl sweep tiny learning_rate=3e-4 max_steps=12 val_every=4 max_turns=4 max_eval_tasks=64 \\
+  eval_group_size=2 save_every=10 mlflow_experiment=null --seeds 10 --out estimators \\
+  --vary "advantage_method=group_based, rloo, opo, grpo_passk, gpg, reinforce_pp,
+          reinforce_pp_baseline, monte_carlo, group_based_per_turn, best_of_group"
+```
 """
 
-from study import TINY, Study, alarm_counts, curve_mean, interval, panels, plot, success_columns
+from study import SHORT, Study
 
 ESTIMATORS = (
-    *("group_based", "rloo", "opo", "grpo_passk", "gpg"),
-    *("reinforce_pp", "reinforce_pp_baseline", "monte_carlo", "group_based_per_turn"),
+    *("group_based", "rloo", "opo", "grpo_passk", "gpg", "reinforce_pp"),
+    *("reinforce_pp_baseline", "monte_carlo", "group_based_per_turn", "best_of_group"),
 )
-LOSSES = ("ppo", "cispo", "importance_sampling")
-RATES = (1.5e-4, 3e-4, 6e-4)
-TUNING_SEED = 100
-
-
-def compare(study, estimator, loss, control=None):
-    """A row of the table, and the results of its seeds."""
-
-    def run(rate, seed, test):
-        keys = {"advantage_method": estimator, "loss_fn": loss, "learning_rate": rate}
-        return study.run(f"{estimator}-{loss}-{rate:g}", seed=seed, test=test, **TINY | keys)
-
-    rates = RATES[:1] if study.quick else RATES
-    tried = {rate: curve_mean(run(rate, TUNING_SEED, test=False)) for rate in rates}
-    best = max(tried, key=tried.get)
-    results = [run(best, seed, test=True) for seed in study.seeds]
-    row = {"Estimator": f"`{estimator}`", "Loss": f"`{loss}`", "Rate": f"{best:g}"}
-    row |= success_columns(results, control or results) | {"Alarms": alarm_counts(results)}
-    heading = f"Tuning: mean at {', '.join(f'{rate:g}' for rate in rates)}"
-    row[heading] = ", ".join(interval([mean], digits=0) for mean in tried.values())
-    return row, results
-
 
 if __name__ == "__main__":
-    study = Study(__file__, __doc__)
-    figure, (axes,) = panels(1, 3)
-    _, grpo = compare(study, "group_based", "ppo")
-    by_estimator = {name: compare(study, name, "ppo", grpo) for name in ESTIMATORS}
-    by_loss = {name: compare(study, "group_based", name, grpo) for name in LOSSES}
-    curves = {name: results for name, (_, results) in (by_estimator | by_loss).items()}
-    shown = {
-        "Estimators": ESTIMATORS[:5],
-        "Estimators, continued": ESTIMATORS[5:],
-        "Losses": LOSSES,
-    }
-    for panel, (title, names) in zip(axes, shown.items(), strict=True):
-        plot(panel, title, {name: curves[name] for name in names})
-    tables = ([row for row, _ in compared.values()] for compared in (by_estimator, by_loss))
-    study.publish(*tables, figure=figure)
+    study = Study(__file__, __doc__, seeds=range(10))
+    keys = SHORT | {"max_steps": 12, "max_eval_tasks": 64}
+    study.sweep("tiny", {"advantage_method": ESTIMATORS[: 2 if study.quick else None]}, **keys)
+    study.publish()

@@ -1,4 +1,4 @@
-"""What the scripts of the tables share: stored results, intervals, and the page that shows them."""
+"""What the scripts of the tables share: stored results, and the page that shows them."""
 
 import argparse
 import json
@@ -13,14 +13,13 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from scipy import stats
 
-from mtrl_jax import evaluate, report, train
+from mtrl_jax import evaluate, report, sweep, train
 
 FORMAT_VERSION = 1
 HERE = Path(__file__).parent
 QUIET = {"progress": False, "mlflow_experiment": None}
-# The comparisons of methods see each one alone, with no bound to even out their steps.
+# Plain Adam steps on random batches, with no bound to hide what a method does.
 UNAIDED = {"max_update_kl": 0, "task_order": "shuffled", "max_steps_without_signal": 0}
 # Enough to run every line of a script. The figures mean nothing.
 QUICK = {
@@ -34,22 +33,8 @@ QUICK = {
     "max_eval_tasks": 2,
     "sampling_max_tokens": 8,
 }
-TINY = {
-    "recipe": "tiny",
-    "env": "refund",
-    "learning_rate": 3e-4,
-    "max_steps": 16,  # ends before most methods reach the ceiling
-    "val_every": 4,
-    "max_turns": 4,
-}
-# Greedy success on the built-in tasks jumps from its start to 100%, and separates nothing.
-SAMPLED = {"eval_group_size": 2}
-KEY = (
-    "Success is the independent score of episodes sampled at temperature 1, two for each of 128 "
-    "held-out tasks. The validation mean averages over training, so it is higher for a run that "
-    "learns sooner. ± is Student's 95% interval over the seeds, and a band in the figure is "
-    "their range."
-)
+# It ends before most methods reach the ceiling.
+SHORT = {"learning_rate": 3e-4, "max_steps": 16, "val_every": 4, "max_turns": 4}
 
 
 class Study:
@@ -70,7 +55,7 @@ class Study:
         self.results = (out or HERE) / "results" / self.name
         self.runs = (out or Path()) / "runs" / self.name
         self.results.mkdir(parents=True, exist_ok=True)
-        self._used = {}
+        self._used, self._swept = [], []
 
     def result(self, label, settings, measure):
         """What `measure(folder)` returns, unless it is stored already for these settings."""
@@ -89,7 +74,7 @@ class Study:
         result = json.loads(path.read_text())
         if result["settings"] != settings:
             sys.exit(f"{path} was measured with other settings. Delete it, or use another --out.")
-        self._used[label] = result
+        self._used.append(result)
         return result
 
     def train(self, folder, recipe, **keys):
@@ -101,45 +86,31 @@ class Study:
         limits = ("max_eval_tasks", "sampling_max_tokens") if self.quick else ()
         return evaluate(env, **QUIET | keys | {key: QUICK[key] for key in limits})
 
-    def warm_start(self, recipe, env, seed, keys):
-        """All studies share it."""
-        folder = self.runs.parent / "warm_starts" / f"{recipe}-{env}-{seed}"
-        own = {key: value for key, value in keys.items() if key.startswith("warm_start_")}
-        return str(self.train(folder, recipe, env=env, seed=seed, max_steps=0, **own).out)
-
-    def run(self, label, recipe, env, seed, test=True, **keys):
-        """RL on a built-in task from its seed's shared warm start, then one score on test tasks.
-
-        `played` makes a variant of `env` for RL.
-        """
-
-        def measure(folder):
-            own = keys | {"warm_start_from": self.warm_start(recipe, env, seed, keys)}
-            run = self.train(
-                folder, recipe, env=own.pop("played", env), seed=seed, **UNAIDED, **own
-            )
-            return history(run) | (self.test_success(env, folder) if test else {})
-
-        keys |= SAMPLED
-        settings = {"recipe": recipe, "env": env, "seed": seed} | keys
-        return self.result(f"{label}-seed{seed}", settings, measure)
-
-    def test_success(self, env, run):
-        scored = self.evaluate(env, run=run, checkpoint="last", **SAMPLED)
-        return {"test": scored["success_rate"], "test_at_start": scored["baseline"]["success_rate"]}
+    def sweep(self, recipe, vary, **keys):
+        """Its rows. Its table and figure go on the page."""
+        if list(self.seeds) != list(range(self.seeds[0], self.seeds[0] + len(self.seeds))):
+            sys.exit("This study needs consecutive --seeds, such as 3 4 5.")
+        # Greedy success on the built-in tasks jumps from its start to 100%, and separates nothing.
+        keys = {"seed": self.seeds[0], "eval_group_size": 2, "mlflow_experiment": None} | keys
+        keys |= {"save_every": 10} | (QUICK if self.quick else {})
+        result = sweep(recipe, self.results, vary=vary, seeds=len(self.seeds), **keys)
+        seconds = sum(sum(row["seconds"]) for row in result["rows"])
+        self._used.append({"hardware": "; ".join(result["hardware"]), "seconds": seconds})
+        self._swept = [(self.results / "table.md").read_text().strip()]
+        for name in ("table.md", "results.json"):
+            (self.results / name).unlink()
+        return result["rows"]
 
     def publish(self, *tables, figure=None):
         """Write the page. A table is a list of rows, each a mapping from heading to cell."""
         title, _, text = self.method.strip().partition("\n")
-        parts = [f"# {title.rstrip('.')}", text.strip(), *map(_markdown, tables)]
+        parts = [f"# {title.rstrip('.')}", text.strip(), *self._swept, *map(_markdown, tables)]
         print(*parts[2:], sep="\n\n")
-        if any("test" in result for result in self._used.values()):
-            parts.append(KEY)
         if figure:
             figure.savefig(self.results / "figure.png", dpi=90, metadata={"Software": None})
             parts.append(f"![{title.rstrip('.')}](figure.png)")
-        hardware = "; ".join(sorted({result["hardware"] for result in self._used.values()}))
-        minutes = sum(result["seconds"] for result in self._used.values()) / 60
+        hardware = "; ".join(sorted({result["hardware"] for result in self._used}))
+        minutes = sum(result["seconds"] for result in self._used) / 60
         parts.append(
             f"Written by `experiments/{self.name}.py` from the JSON files beside this page. "
             f"The runs took {minutes:.0f} minutes in all, on {hardware}."
@@ -157,14 +128,8 @@ def history(run):
         "clock_s": [float(clock[row["step"]]) for row in validated],
         "val_success": [row["val/success_rate"] for row in validated],
         "val_reward": [row["val/reward/mean"] for row in validated],
-        "staleness": max(row.get("training/staleness_max", 0) for row in run.metrics),
         "alarms": [f["code"] for f in summary["findings"] + summary["passed_findings"]],
     }
-
-
-def curve_mean(result):
-    """Validation success averaged over training: higher for a run that learns sooner."""
-    return float(np.mean(result["val_success"][1:]))
 
 
 def percent(share, *bounds):
@@ -172,46 +137,18 @@ def percent(share, *bounds):
     return f"{100 * share:.1f}" + (f" ({between})" if bounds else "")
 
 
-def interval(values, scale=100, digits=1):
-    """The mean, and the half-width of Student's 95% interval."""
-    values = scale * np.array(list(values), float)
-    if len(values) == 1:
-        return f"{values[0]:.{digits}f}"
-    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return f"{values.mean():.{digits}f} ± {half:.{digits}f}"
-
-
-def success_columns(results, control):
-    """`control` has the same seeds, so the difference leaves out the luck of the warm start."""
-    pairs = zip(results, control, strict=True)
-    lead = interval(curve_mean(own) - curve_mean(other) for own, other in pairs)
-    return {
-        "Test success at the start, %": interval(r["test_at_start"] for r in results),
-        "After RL, %": interval(r["test"] for r in results),
-        "By seed": ", ".join(f"{100 * r['test']:.0f}" for r in results),
-        "Validation mean, %": interval(map(curve_mean, results)),
-        "Less the control's, points": "control" if control == results else lead,
-    }
-
-
-def alarm_counts(results, key="alarms"):
-    codes = sorted({code for result in results for code in result[key]})
-    counts = (f"`{code}` in {sum(code in r[key] for r in results)}" for code in codes)
-    return ", ".join(counts) or "none"
-
-
 def panels(rows, columns):
     figure = Figure((0.6 + 4 * columns, 0.3 + 3 * rows), layout="constrained")
     return figure, figure.subplots(rows, columns, sharey=True, squeeze=False)
 
 
-def plot(axes, title, groups, x="steps", y="val_success"):
+def plot(axes, title, groups, y="val_success"):
     """For each group of seeds, the mean curve and the range."""
     for label, results in groups.items():
-        at, curves = np.mean([r[x] for r in results], 0), np.array([r[y] for r in results])
+        at, curves = np.mean([r["steps"] for r in results], 0), np.array([r[y] for r in results])
         (line,) = axes.plot(at, curves.mean(0), marker=".", label=label)
         axes.fill_between(at, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.1, lw=0)
-    axes.set(title=title, xlabel={"steps": "RL step", "clock_s": "Seconds of training"}[x])
+    axes.set(title=title, xlabel="RL step")
     axes.set_ylabel(f"Validation {y.removeprefix('val_')}")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.xaxis.get_major_locator().set_params(integer=True)

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 from helpers import ROOT
@@ -10,11 +11,21 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page):
+def test_examples_run(page, tiny_run, monkeypatch):
+    if page.name == "python.md":  # its run borrows the warm start, to save a minute
+        monkeypatch.setattr(mtrl_jax, "train", partial(mtrl_jax.train, warm_start_from=tiny_run))
+    names = {"__name__": "example"}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
-        exec(code, {"__name__": "example"})
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists(), link
+        exec(code, names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / link if link else page).exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}
 
 
 def test_the_reference_lists_exactly_the_recipes_keys():

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from helpers import ROOT
 
 pytestmark = pytest.mark.slow
+MEASURING = re.compile(r"Measuring|Run \d+ of")
 
 
 def run_study(name, *arguments):
@@ -23,10 +25,10 @@ def check_quick_mode(name, *arguments):
     results = Path("runs/quick/results") / name
     first = run_study(name, "--quick", *arguments)
     page = (results / "README.md").read_text()
-    assert "Measuring" in first.stderr and first.stdout.strip() in page
+    assert MEASURING.search(first.stderr) and first.stdout.strip() in page
     for path in results.glob("*.json"):
         assert {"settings", "commit", "hardware", "seconds"} <= json.loads(path.read_text()).keys()
-    assert "Measuring" not in run_study(name, "--quick", *arguments).stderr
+    assert not MEASURING.search(run_study(name, "--quick", *arguments).stderr)
     assert (results / "README.md").read_text() == page
     return page
 
@@ -36,6 +38,15 @@ def check_quick_mode(name, *arguments):
 )
 def test_quick_studies(name):
     assert "figure.png" in check_quick_mode(name)
+
+
+def test_the_estimator_pages_command_gives_its_table():
+    stored = ROOT / "experiments/results/estimators"
+    shutil.copytree(stored / "finished", "estimators/finished")
+    page = (stored / "README.md").read_text()
+    command = re.search(r"```sh\nmtrl (.*?)```", page, re.S)[1]
+    subprocess.run(f"{sys.executable} -m mtrl_jax {command}", shell=True, check=True, timeout=120)
+    assert Path("estimators/table.md").read_text() in page
 
 
 @pytest.mark.parametrize(

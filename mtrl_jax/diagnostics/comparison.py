@@ -77,7 +77,8 @@ def _lead(own: Sequence[Run], control: Sequence[Run]) -> dict[str, dict[str, Any
         differences = [one[name] - other[name] for one, other in pairs]
         leads[name] = {
             "difference": float(np.mean(differences)),
-            "interval": seed_interval(differences),
+            # A bootstrap of so few is little more than their range, and often misses.
+            "interval": seed_interval(differences) if len(pairs) >= FEWEST_SEEDS else None,
             "p": _sign_flip_chance(differences),
         }
     return leads

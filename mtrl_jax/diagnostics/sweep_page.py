@@ -67,7 +67,10 @@ def conclusions(result: Result) -> Iterator[str]:
         yield f"A constant answer gets {constants.pop():.1%}."
     compared = [row for row in others if row.get("lead")]
     if compared and first["seeds"] < FEWEST_SEEDS:
-        yield f"With fewer than {FEWEST_SEEDS} seeds, no difference can be told from chance."
+        yield (
+            f"With fewer than {FEWEST_SEEDS} seeds, no difference can be told from chance, and "
+            "another seed may well fall outside the brackets."
+        )
         compared = []
     for name, where in zip(MEASURES, ("at the end", "in the mean"), strict=True):
         real = [row for row in compared if row["lead"][name]["is_real"]]

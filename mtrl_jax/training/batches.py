@@ -18,6 +18,9 @@ from mtrl_jax.records import Episode, Group, Trajectory
 from mtrl_jax.settings import BatchSettings
 from mtrl_jax.training.policy import Policy
 
+ROUNDING = 1e-4
+"""A teacher whose log-probs are this close to the student's, on average, has nothing to teach."""
+
 
 def build_batch(groups: Sequence[Group], policy: Policy, **keys: Any) -> Batch:
     """The tokens of the episodes that got a reward, with their advantages.
@@ -39,12 +42,14 @@ def build_batch(groups: Sequence[Group], policy: Policy, **keys: Any) -> Batch:
 def distill(batch: Batch, student: Policy, teacher: Policy, coef: float = 1.0) -> Batch:
     """Add `coef` x (teacher's log-prob - student's) to each token's advantage.
 
-    The difference itself becomes the column `teacher_lead`. Both sides are scored in the same way,
-    so that a teacher equal to the student adds exactly 0.
+    The difference itself becomes the column `teacher_lead`.
     """
     require_same_tokens(student.model, teacher.model)
     teacher = replace(teacher, temperature=student.temperature)
     lead = teacher.score(batch)[0] - student.score(batch)[0]
+    # Adam would take a full step on the rounding by which two copies of a model differ.
+    if np.abs(lead).sum() < ROUNDING * len(lead):
+        lead = np.zeros_like(lead)
     taught = batch.with_advantages(batch.tokens.advantages + coef * lead)
     return taught.with_columns(teacher_lead=lead)
 

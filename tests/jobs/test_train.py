@@ -273,7 +273,7 @@ def test_the_command_line_names_a_mistake_and_imports_little():
 
 def test_without_torch_nothing_warns_that_models_are_unavailable(monkeypatch):
     monkeypatch.delenv("TRANSFORMERS_NO_ADVISORY_WARNINGS", raising=False)
-    code = "import sys; sys.modules['torch'] = None; from mtrl_jax.jobs import runtime; "
+    code = "import sys; sys.modules['torch'] = None; from mtrl_jax.model import runtime; "
     with background("-c", code + "runtime.prepare(); import transformers") as process:
         process.wait()
     assert (process.returncode, process.log.read_text()) == (0, "")

@@ -19,8 +19,9 @@ WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
 full_forward = jax.jit(plain_logits, static_argnums=0)
 
 
-def run(scenario, stop_ids=(), weights=WEIGHTS):
-    with closing(BatchingSampler(SMALL, stop_ids, CAPACITY, Placement.local())) as sampler:
+def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False):
+    sampler = BatchingSampler(SMALL, stop_ids, CAPACITY, Placement.local(), shares_time)
+    with closing(sampler):
         sampler.start(weights)
         return asyncio.run(scenario(sampler))
 
@@ -179,13 +180,12 @@ def test_a_long_prompt_and_an_extreme_temperature_harm_no_neighbour(monkeypatch)
     monkeypatch.setattr("mtrl_jax.sampling.sampler.LONG_PREFILL", 100)
 
     async def scenario(sampler):
-        sampler.shares_time = True
         long = asyncio.ensure_future(sampler.generate([1] * 480, Sampling(1, 2e-38), 0))
         await asyncio.sleep(0)
         short = await sampler.generate([2, 3], Sampling(1), 1)
         return short, long.done(), await long
 
-    short, had_to_wait, long = run(scenario)
+    short, had_to_wait, long = run(scenario, shares_time=True)
     assert_exact(short)
     assert_exact(long)
     assert not had_to_wait

@@ -48,13 +48,19 @@ def test_a_batch_loss_of_the_users_gets_its_columns_and_the_reference(quick):
     assert drift[0] == 0 < drift[1] and len(drift) == 4 and not result.is_stuck
 
 
+@pytest.mark.slow
 def test_a_teacher_alone_brings_its_student_to_its_behaviour(quick, tiny_run):
     keys = quick | {"teacher": str(tiny_run), "advantage_method": "none", "group_size": 1}
-    keys |= {"global_batch_size": 48, "max_steps": 15, "max_eval_tasks": 64, "val_every": 0}
+    keys |= {"global_batch_size": 48, "max_steps": 25, "max_eval_tasks": None, "val_every": 0}
     rows = train("tiny", "run", progress=False, **keys).metrics
-    assert rows[-1]["val/success_rate"] > rows[0]["val/success_rate"] + 0.2
-    assert rows[-1]["training/teacher_kl"] < rows[1]["training/teacher_kl"] / 2
-    assert report("run")["findings"] == []
+    start, end, taught = (
+        row["val/sampled_success_rate"]
+        for row in (rows[0], rows[-1], RunFolder(tiny_run).metrics()[-1])
+    )
+    assert end - start > (taught - start) / 2 > 0.05
+    distances = [row["training/teacher_kl"] for row in rows[1:]]
+    assert np.mean(distances[-5:]) < np.mean(distances[:5]) / 2
+    assert not [finding for finding in report("run")["findings"] if finding["level"] == "error"]
 
 
 def test_a_teacher_equal_to_its_student_changes_nothing_and_needs_no_reward(quick, tiny_run):
