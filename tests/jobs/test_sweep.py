@@ -36,6 +36,7 @@ def test_a_sweep_survives_a_failure_goes_on_and_is_written_again_from_its_record
         sweep("tiny", "out", vary=vary, group_size=2, **quick)
 
 
+@pytest.mark.slow
 def test_runs_share_a_warm_start_only_if_it_would_be_the_same():
     keys = {"warm_start_demonstrations": 2, "max_steps": 0, "max_eval_tasks": 1}
     keys |= {"sampling_max_tokens": 1, "mlflow_experiment": None}

@@ -99,7 +99,10 @@ def test_members_of_a_group_differ_and_a_step_without_signal_changes_nothing(qui
     assert np.array_equal(checkpoint("run", 0), checkpoint("run", 1))
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [(signal.SIGKILL, -9), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow)],
+)
 def test_an_asynchronous_run_resumes_and_skips_no_task(quick, stop, status):
     keys = quick | {"max_steps": 500, "max_steps_off_policy": 2, "save_every": 2, "val_every": 100}
     with background("-m", "mtrl_jax", "train", "tiny", "--out", "run", *arguments(keys)) as process:

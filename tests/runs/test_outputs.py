@@ -106,6 +106,7 @@ def test_the_best_checkpoint_is_kept(quick):
     assert choose_steps(RunFolder("run"), None)[0] == 1
 
 
+@pytest.mark.slow
 def test_peft_reproduces_our_logits_from_both_exports(tiny_run):
     torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -20,7 +20,9 @@ from mtrl_jax.sampling.decoder import Decoder, Request
 from mtrl_jax.training.rows import pad_targets
 
 
-@pytest.mark.parametrize(("processes", "devices"), [(1, 4), (2, 2)])
+@pytest.mark.parametrize(
+    ("processes", "devices"), [(1, 4), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
 def test_several_devices_and_hosts_agree_with_one(tmp_path, monkeypatch, processes, devices):
     coordinator, env = f"127.0.0.1:{free_port()}", {"JAX_NUM_CPU_DEVICES": str(devices)}
     with ExitStack() as stack:

@@ -16,6 +16,7 @@ def weights(run, step):
     return flat(load_policy(run, checkpoint=step).weights)
 
 
+@pytest.mark.slow
 def test_gspo_with_several_updates_a_schedule_and_a_teacher_resumes_exactly(quick, tiny_run):
     keys = quick | {"progress": False, "max_steps": 4, "teacher": str(tiny_run), "loss_fn": "gspo"}
     keys |= {"updates_per_batch": 2, "learning_rate_schedule": "linear", "warmup_steps": 2}
