@@ -170,6 +170,8 @@ class Episode:
     """The attempts that this one replaced."""
     final_turn: int = -1
     """The turn that ends the task's own conversation, which a side call may outlast."""
+    toolbox: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """The built-in agent's `Tool`s by name, while the reward and score are computed."""
 
     @property
     def messages(self) -> list[Message]:

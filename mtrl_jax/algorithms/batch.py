@@ -57,8 +57,9 @@ class Batch:
         return replace(self, tokens=self.tokens.replace(**fields))
 
     def select(self, episodes: ArrayLike) -> Self:
-        """The episodes with these numbers, in their present order."""
-        is_chosen = np.isin(np.arange(len(self.samples)), episodes)
+        """The episodes with these numbers, or by a mask over episodes, in their present order."""
+        is_chosen = np.zeros(len(self.samples), bool)
+        is_chosen[episodes] = True  # type: ignore[index]
         tokens = jax.tree.map(lambda values: values[is_chosen[self.tokens.episode]], self.tokens)
         numbers = (is_chosen.cumsum(dtype=np.int32) - 1)[tokens.episode]
         samples = [self.samples[index] for index in np.flatnonzero(is_chosen).tolist()]

@@ -41,6 +41,8 @@ class Objective:
         for name in ("clip_low", "clip_high"):
             if getattr(self, name) is not None and name not in self._bounds:
                 raise UserError(f"{name} would have no effect: this loss_fn takes no {name}.")
+        if not 0 <= (self.clip_low or 0) <= 1 <= (1 if self.clip_high is None else self.clip_high):
+            raise UserError("The bounds are on the ratio itself: 0.8 and 1.2, not 0.2.")
 
     @cached_property
     def is_of_batch(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mtrl_jax.chat.messages import INVALID_CALL
 from mtrl_jax.diagnostics import metrics
 from mtrl_jax.diagnostics.transcripts import brief_transcript
 from mtrl_jax.recipe import Recipe
@@ -38,7 +39,7 @@ def _cause(
             if not metrics.succeeded(recipe, episode)
         ],
         "Every tool call fails. Fix the tool, or describe its arguments in its docstring.": [
-            e for e in failures if {r.is_error for r in e.tool_results if not r.is_final} == {True}
+            e for e in failures if _errors_of_calls(e) == {True}
         ],
         "The context fills up. Raise max_sequence_length, or shorten the tools' results.": [
             e for e in failures if e.ending == "context_full"
@@ -47,8 +48,12 @@ def _cause(
         "answer_format=tool, or teach the format with a warm start.": [
             e for e in unanswered if by_tags and not e.tool_results
         ],
-        f"Replies are cut off. Raise sampling_max_tokens ({recipe.sampling_max_tokens}).": [
+        f"Replies are cut off. Raise sampling_max_tokens ({recipe.sampling_max_tokens}), or if "
+        "they ramble, teach the format with a warm start.": [
             e for e in failures if any(turn.truncated for turn in e.turns)
+        ],
+        "The model writes no valid tool call. Use one that knows tools, or a warm start.": [
+            e for e in failures if {r.name for r in e.tool_results} == {INVALID_CALL}
         ],
         f"Episodes run out of turns. Unless they loop, raise max_turns ({recipe.max_turns}).": [
             e for e in failures if e.ending == "turn_cap"
@@ -65,3 +70,8 @@ def _cause(
         "the instructions plainer, raise group_size, or use a warm start or a larger model.",
         failures[0],
     )
+
+
+def _errors_of_calls(episode: Episode) -> set[bool]:
+    """Text that is no call at all says nothing about a tool."""
+    return {r.is_error for r in episode.tool_results if not r.is_final and r.name != INVALID_CALL}

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from mtrl_jax.envs.answers import field_reward
 from mtrl_jax.envs.calling import call
+from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import canonical, to_json
 from mtrl_jax.envs.verdicts import as_reward
-from mtrl_jax.errors import UserError
+from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.io.http_client import Endpoint
 from mtrl_jax.records import Episode, Reward, Task, ToolCall, ToolResult
 
@@ -65,7 +66,8 @@ def required_steps(
 
     async def gated(episode: Episode) -> Reward:
         needed = await call(steps, episode.task) if callable(steps) else steps
-        needed = [needed] if isinstance(needed, str | ToolCall) else needed
+        listed = [needed] if isinstance(needed, str | ToolCall) else needed
+        needed = [_possible(step, episode.toolbox) for step in listed]
         turns = len(episode.turns)
         read = [r for r in episode.tool_results if not r.is_error and r.turn < turns - 1]
         done = [any(_does(result, step) for result in read) for step in needed]
@@ -80,8 +82,24 @@ def required_steps(
     return gated
 
 
-def _does(result: ToolResult, step: str | ToolCall) -> bool:
+def _possible(step: object, toolbox: Mapping[str, Tool] | None) -> ToolCall:
+    """A step that no episode could do would leave every answer unpaid, and so is refused."""
     step = ToolCall(step, {}) if isinstance(step, str) else step
+    if not isinstance(step, ToolCall):
+        raise UserError(f"A required step is a tool's name or a ToolCall, not {step!r}.")
+    if toolbox is None:
+        return step
+    if step.name not in toolbox:
+        raise UserError(f"No tool is named '{step.name}'. {suggest(step.name, toolbox)}")
+    if toolbox[step.name].ends_episode:
+        raise UserError(f"{step.name} ends the episode, so it cannot be a step before the answer.")
+    known = toolbox[step.name].parameters.get("properties") or step.arguments
+    for name in step.arguments.keys() - known.keys():
+        raise UserError(f"{step.name} has no argument '{name}'. {suggest(name, known)}")
+    return step
+
+
+def _does(result: ToolResult, step: ToolCall) -> bool:
     return result.name == step.name and all(
         name in result.arguments and canonical(result.arguments[name]) == canonical(to_json(value))
         for name, value in step.arguments.items()

@@ -1,10 +1,13 @@
 """Loading users' code from `file.py:name` or `module:name`."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -77,6 +80,23 @@ def reference_to(code: object) -> str | None:
     if module == "__main__" or getattr(sys.modules.get(module), name, None) is not code:
         return None
     return f"{sys.modules[module].__file__ if module.startswith(_PREFIX) else module}:{name}"
+
+
+def source_of(code: object) -> str:
+    """Of a function, or of `file.py:name` less the functions that it does not use. Else empty."""
+    location, _, name = str(code).rpartition(":")
+    with suppress(OSError, TypeError, SyntaxError):  # importing it tells what is wrong
+        if inspect.isfunction(code):
+            return inspect.getsource(code)
+        if location.endswith(".py"):
+            body = ast.parse(Path(location).read_bytes()).body
+            unused = {n.name: n for n in body if isinstance(n, ast.FunctionDef) and n.name != name}
+            used = [node for node in body if node not in unused.values()]
+            for node in used:
+                names = [own.id for own in ast.walk(node) if isinstance(own, ast.Name)]
+                used += [unused.pop(own) for own in names if own in unused]
+            return "\n".join(map(ast.unparse, used))
+    return ""
 
 
 def _make_importable(folder: Path) -> None:

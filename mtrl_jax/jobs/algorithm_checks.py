@@ -90,7 +90,10 @@ def _try_batch_loss(objective: Objective, recipe: Recipe) -> None:
     turns = [Sample([0], [1, 2], [-1.0, -0.5]), Sample([0, 1, 2], [3], [-2.0])]
     group = [Trajectory(turns, [0, member % 2]) for member in range(recipe.group_size)]
     batch = batch_of_trajectories([group] * recipe.global_batch_size, recipe, recipe.max_turns)
-    jax.eval_shape(objective, batch.tokens)
+    try:
+        jax.eval_shape(objective, batch.tokens)
+    except KeyError as error:
+        raise KeyError(f"{error.args[0]}. If that is a column, set loss_columns") from error
 
 
 def _try_token_loss(losses: Callable[..., jax.Array]) -> None:

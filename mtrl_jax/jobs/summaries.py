@@ -141,9 +141,16 @@ def show_sweep(result: Result) -> None:
     from mtrl_jax.diagnostics import sweep_page
 
     out, rows = Display(results=True), sweep_page.table(result)
+    names = [", ".join(map(str, row["settings"].values())) for row in result["rows"]]
     # The rest would not fit a console.
-    header = [h for h in dict.fromkeys(h for row in rows for h in row) if not h.startswith("Lead")]
-    out.table(_table(header, ([row.get(h, "") for h in header] for row in rows)))
+    header = [
+        h for h in rows[0] if h.startswith(("Seeds", "Start", "Success at", "Reward at", "Mean"))
+    ]
+    lines = ([name, *map(row.get, header)] for name, row in zip(names, rows, strict=True))
+    out.table(_table(["Setting", *header], lines))
+    for name, row in zip(names, rows, strict=True):
+        if row["Alarms"] != "-":
+            out.say(f"Alarms of {name}: {row['Alarms']}.", "yellow")
     for sentence in sweep_page.conclusions(result):
         out.say(sentence)
     out.say(f"Table:   {result['out']}/table.md\nFigure:  {result['out']}/figure.png")

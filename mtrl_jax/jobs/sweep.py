@@ -42,7 +42,7 @@ def sweep(
     recipes = [base.updated(**settings) for settings in grid]
     labels = list(map(_labels, grid, recipes))
     if len({run_name(own, 0) for own in labels}) < len(labels):
-        raise UserError("Two settings of the sweep are the same, or have no names that differ.")
+        raise UserError("Two settings of the sweep are the same. A function goes by its __name__.")
     records: list[list[dict[str, Any]]] = [[] for _ in grid]
     failures: list[list[dict[str, Any]]] = [[] for _ in grid]
     # Seed by seed, so that a sweep which is stopped has the same seeds of every setting.
@@ -127,6 +127,8 @@ def _measure(
 
 
 def _train(out: Path, recipe: Recipe) -> TrainResult:
+    if (done := len(RunFolder(out).metrics()) - 1) > recipe.max_steps:
+        raise UserError(f"{out} has {done} steps, which is past max_steps. Use another --out.")
     forget_files()  # so that no run inherits the state of another's environment
     # As overrides, so that a resume refuses any that differ, and is given Python objects again.
     return train({}, out, resume=RunFolder(out).exists, progress=False, **dict(recipe))

@@ -105,6 +105,10 @@ class Collector:
         return Counter(getattr(self.runner.responder, "usage", {}))
 
     def _placed(self, task: Task) -> Task:
+        if not isinstance(task, Task):
+            raise UserError(
+                f"Give a list of Task records, such as those of draw(), not {task!r:.80}."
+            )
         if task.env in (names := list(self.mixture.parts)):
             return task
         if len(names) > 1:

@@ -146,7 +146,9 @@ class EpisodeRunner:
                 return episode
         else:
             episode = rollout.episode()
-        return await _judge(episode, environment, rollout.world, given)
+        toolbox = None if self.settings.agent else rollout.toolbox
+        live = replace(episode, world=rollout.world, toolbox=toolbox)
+        return await _judge(episode, live, environment, given)
 
 
 def _ended_by(error: BaseException, episode: Episode) -> Episode:
@@ -168,9 +170,8 @@ def _place_of(error: BaseException) -> str:
     return f" (at {Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
-async def _judge(episode: Episode, environment: Environment, world: Any, given: Any) -> Episode:
+async def _judge(episode: Episode, live: Episode, environment: Environment, given: Any) -> Episode:
     """A reward that fails is not retried: that would favour the episodes that it can judge."""
-    live = replace(episode, world=world)
     try:
         if environment.score:
             episode = replace(episode, score=as_score(await call(environment.score, live)))

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import local_path, read_json_object, unused_folder, write_text
+from mtrl_jax.io.user_code import source_of
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.runs.folder import LOCK
 from mtrl_jax.settings import PATH, START
@@ -58,15 +59,23 @@ class SweepFolder:
         record = read_json_object(path)
         if record["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer mtrl_jax. Upgrade it.")
-        if record["recipe"] == (keys := self._keys(recipe)):
-            return record
-        if not self.run(name).exists():
-            changed = [k for k in record["recipe"] | keys if record["recipe"].get(k) != keys.get(k)]
-            raise UserError(f"{path} was measured with another {changed[0]}. Use another --out.")
-        return None
+        keys, code = self._keys(recipe), _code(recipe)
+        if edited := [
+            key for key in code if record.get("code", {}).get(key, code[key]) != code[key]
+        ]:
+            raise UserError(
+                f"The code of {edited[0]} has changed since {path} was measured. Use another --out."
+            )
+        changed = [k for k in record["recipe"] | keys if record["recipe"].get(k) != keys.get(k)]
+        # Going on from a run's end does not change how it got there.
+        fixed = [k for k in changed if k in ("agent", "val_every") or not self.run(name).exists()]
+        if fixed:
+            raise UserError(f"{path} was measured with another {fixed[0]}. Use another --out.")
+        return None if changed else record
 
     def finish(self, name: str, recipe: Recipe, measured: Mapping[str, Any]) -> dict[str, Any]:
-        record = {"format_version": FORMAT_VERSION, "recipe": self._keys(recipe), **measured}
+        made_by = {"recipe": self._keys(recipe), "code": _code(recipe)}
+        record = {"format_version": FORMAT_VERSION, **made_by, **measured}
         write_text(self._records / f"{name}.json", json.dumps(record) + "\n")
         return record
 
@@ -95,5 +104,9 @@ def run_name(settings: Mapping[str, Any], seed: int) -> str:
     return f"{words}-seed{seed}".lstrip("-.")
 
 
-def _digest(keys: Mapping[str, Any]) -> str:
+def _code(recipe: Recipe) -> dict[str, str]:
+    return {key: _digest(source) for key, value in recipe if (source := source_of(value))}
+
+
+def _digest(keys: object) -> str:
     return hashlib.sha256(json.dumps(keys, sort_keys=True, default=str).encode()).hexdigest()[:8]

@@ -208,6 +208,8 @@ def _chain_rule(tokens: Tokens) -> tuple[Array, dict[str, Array]]:
 def _combined(updates: Sequence[Metrics]) -> Metrics:
     means = {name: float(np.mean([own[name] for own in updates])) for name in updates[0]}
     counts = {name: sum(own[name] for own in updates) for name in _COUNTS}
+    if taken := [own["update_scale"] for own in updates if own.get("update_scale")]:
+        means["update_scale"] = float(np.mean(taken))  # a step that was not made was not shortened
     # Only before the first update does the gap compare sampler and learner on the same weights.
     return means | counts | {"logprob_gap": updates[0]["logprob_gap"]}
 

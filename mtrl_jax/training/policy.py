@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+import jax
 import numpy as np
 
 from mtrl_jax.algorithms.batch import Batch
@@ -57,6 +58,8 @@ class Policy:
         return split_trainable(self.weights)[0]
 
     def with_weights(self, trainable: Weights) -> Self:
+        if jax.tree.map(np.shape, trainable) != jax.tree.map(np.shape, self.trainable):
+            raise UserError("The weights should have the names and shapes of policy.trainable.")
         return replace(self, weights=self.weights | trainable, version=self.version + 1)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[int]:

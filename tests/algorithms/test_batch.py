@@ -83,3 +83,18 @@ def test_a_sample_of_a_batch_spreads_over_its_groups():
 def test_a_column_needs_a_value_for_each_token():
     with pytest.raises(UserError, match=r"cost has shape \(2,\), and the batch 4 tokens"):
         batch_of([group(1, 0)]).with_columns(cost=[1, 2])
+
+
+def test_episodes_are_selected_by_number_or_by_mask():
+    batch = batch_of([group(0, 1, 2, 4)])
+    by_mask, by_number = batch.select(np.array([False, False, True, True])), batch.select([3, 2])
+    assert by_mask.tokens.advantages.tolist() == batch.tokens.advantages[4:].tolist()
+    assert by_number.tokens.advantages.tolist() == by_mask.tokens.advantages.tolist()
+    with pytest.raises(IndexError):
+        batch.select([4])
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.2, 0.28), (1.2, 0.8), (None, 0), (-1, None)])
+def test_bounds_that_would_clip_a_ratio_of_one_are_refused(low, high):
+    with pytest.raises(UserError, match="the ratio itself"):
+        Objective("ppo", clip_low=low, clip_high=high)

@@ -27,6 +27,7 @@ def explained(puppet, **keys):
         (["Ship it."], {"answer_format": "tags"}, "answer_format=tool"),
         (["Ship it."], {}, "no answer that can be scored"),
         ([call_text("look", order="x"), WRONG], {}, "Every tool call fails"),
+        (["<tool_call>111</tool_call>"], {}, "no valid tool call"),
         ([RIGHT], {"sampling_max_tokens": 5}, "sampling_max_tokens (5)"),
         ([call_text("look", order=7)], {}, "max_turns (3)"),
         ([WRONG], {}, "required_steps"),

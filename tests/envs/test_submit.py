@@ -196,6 +196,21 @@ def test_an_answer_is_paid_only_after_the_required_steps(replies, reward):
     assert episode.score.success == (SHIP in replies[-1])
 
 
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        ("get_ordr", "Did you mean 'get_order'"),
+        (ToolCall("get_order", {"orderid": "A1"}), "Did you mean 'order_id'"),
+        ("submit", "ends the episode"),
+        (print, "a tool's name"),
+    ],
+)
+def test_a_step_that_cannot_be_done_is_an_error(step, cause):
+    keys = {"reward": required_steps([step]), "answer_format": "tool", "max_eval_tasks": 2}
+    finding, *_ = check("refund", **keys)["findings"]
+    assert finding["level"] == "error" and cause in finding["message"]
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_check_accepts_required_steps(is_wrapped):
     reward = required_steps("get_order")

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 from helpers import arguments, mtrl
 
-from mtrl_jax import UserError, sweep
+from mtrl_jax import RunError, UserError, load_recipe, sweep
 from mtrl_jax.jobs.summaries import show_sweep
 from mtrl_jax.recipe import parse_varied
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.runs.sweep_folder import SweepFolder
 
 
 def test_a_sweep_survives_a_failure_goes_on_and_is_written_again_from_its_records(quick, capsys):
@@ -27,6 +28,11 @@ def test_a_sweep_survives_a_failure_goes_on_and_is_written_again_from_its_record
     assert result["rows"][0]["steps"] == [0, 1, 2]
     show_sweep(result)
     assert "Each seed" in Path("out/table.md").read_text() and "rloo" in capsys.readouterr().out
+
+    with pytest.raises(RunError, match="past max_steps"):
+        sweep("tiny", "out", vary=vary, seeds=2, **keys)
+    with pytest.raises(UserError, match="another val_every"):
+        sweep("tiny", "out", vary=vary, val_every=1, **quick)
 
     shutil.rmtree("out/runs")
     varied = "--vary", "advantage_method=rloo", "--vary", "learning_rate=0.0001", "--seeds", 2
@@ -63,6 +69,20 @@ def test_a_mistake_is_named_before_anything_runs(options, cause):
     with pytest.raises(UserError, match=cause):
         sweep("tiny", "out", **options)
     assert not Path("out").exists()
+
+
+def test_a_result_does_not_outlive_an_edit_to_its_code():
+    code = "SIGN = 1\ndef scaled(r): return SIGN * r\ndef mine(r): return scaled(r)\n"
+    Path("mine.py").write_text(code)
+    folder, recipe = SweepFolder("out"), load_recipe("tiny", advantage_method="mine.py:mine")
+    with folder.writing():
+        record = folder.finish("run", recipe, {})
+    Path("mine.py").write_text(f"{code}# Another\ndef other(r): return r")
+    assert folder.finished("run", recipe) == record
+    for edit in [("= 1", "= -1"), ("* r", "/ r"), ("return scaled", "return -scaled")]:
+        Path("mine.py").write_text(code.replace(*edit))
+        with pytest.raises(UserError, match="code of advantage_method has changed"):
+            folder.finished("run", recipe)
 
 
 def test_a_folder_with_other_files_is_left_alone():

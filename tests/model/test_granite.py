@@ -58,7 +58,7 @@ def test_a_small_granite_trains_by_submit_and_exports(tmp_path, name, rank, devi
     keys = {"model_name_or_path": base, "lora_rank": rank, "parallelism": "sharded"}
     keys |= {"reward": "mine.py:reward", "learning_rate": 0.1, "warm_start_demonstrations": 1}
     keys |= {"max_steps": 1, "global_batch_size": 2, "sampling_max_tokens": 4, "max_eval_tasks": 1}
-    keys |= {"max_sequence_length": 2048, "mlflow_experiment": None}
+    keys |= {"max_sequence_length": 2048, "mlflow_experiment": None, "max_update_kl": 1e-3}
     environment = {"JAX_NUM_CPU_DEVICES": str(devices)}
     done = mtrl("train", "demo", "--out", "run", *arguments(keys), env=environment)
     assert done.returncode == 0, done.stderr
