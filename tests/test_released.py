@@ -30,14 +30,11 @@ def parameters(function):
 
 
 def checkpoint_shapes(folder):
+    """None for a state that holds no array: a restore needs those to match too."""
     leaves = json.loads((folder / "_METADATA").read_text())["tree_metadata"].values()
-    return {
-        "/".join(part["key"] for part in leaf["key_metadata"]): leaf["value_metadata"][
-            "write_shape"
-        ]
-        for leaf in leaves
-        if "write_shape" in leaf["value_metadata"]
-    }
+    paths = ("/".join(part["key"] for part in leaf["key_metadata"]) for leaf in leaves)
+    shapes = (leaf["value_metadata"].get("write_shape") for leaf in leaves)
+    return dict(zip(paths, shapes, strict=True))
 
 
 @pytest.mark.parametrize("name", INTERFACE["functions"])
@@ -103,6 +100,7 @@ def test_a_released_recording_replays():
 def test_a_released_run_resumes(tiny_run):
     """Weights are not stored, so `tiny_run` lends some with the released names and shapes."""
     released = json.loads((RELEASED / "checkpoint_shapes.json").read_text())
+    released |= dict.fromkeys(json.loads((RELEASED / "checkpoint_empty_nodes.json").read_text()))
     assert checkpoint_shapes(tiny_run / "checkpoints/0") == released
     run = Path(shutil.copytree(RELEASED / "run", "run"))
     shutil.copytree(tiny_run / "base", run / "base")

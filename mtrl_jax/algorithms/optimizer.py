@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 
+import jax
 import numpy as np
 import optax
 
@@ -50,12 +51,14 @@ def learning_rates(settings: OptimizerSettings, steps: int) -> Callable[[int], f
 def _adam(
     beta1: float, beta2: float, eps: float, weight_decay: float, clip_norm: float
 ) -> optax.GradientTransformation:
-    # Checkpoints hold the state by its place in this chain, which optax.adamw would nest.
+    def descend(updates: optax.Updates, weights: optax.Params | None) -> optax.Updates:
+        return jax.tree.map(lambda step, weight: -(step + weight_decay * weight), updates, weights)
+
+    # Checkpoints hold a state for each of exactly these three links. optax.adamw has others.
     return optax.chain(
         optax.clip_by_global_norm(clip_norm or np.inf),
         optax.scale_by_adam(beta1, beta2, eps),
-        optax.add_decayed_weights(weight_decay),
-        optax.scale(-1.0),
+        optax.stateless(descend),
     )
 
 
