@@ -360,7 +360,7 @@ def diagnose(
     """The alarms that stand after the last of `rows`. `groups`, that step's, can tell why."""
     episodes = [episode for group in groups for episode in group]
     errors = [episode.error for episode in episodes if episode.error]
-    refusals = [r.output for episode in episodes for r in episode.tool_results if r.is_error]
+    refusals = [r.output for e in episodes for r in e.tool_results if r.is_error and r.output]
     first_error = f"The first: {errors[0][:300]}" if errors else ""
     evidence = dict.fromkeys(("failed_rollouts", "agent_crashed", "scorer_failed"), first_error) | {
         "no_signal": stuck.explain(recipe, groups),

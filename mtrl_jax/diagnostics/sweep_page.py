@@ -16,7 +16,8 @@ KEY = (
     "higher for a run that learns sooner. Brackets hold 95% intervals, from a bootstrap over the "
     "seeds; that of a success rate is never narrower than its episodes' binomial one. A lead is "
     "over the first row, seed by seed. It is called real, and marked *, by a sign-flip test at a "
-    "false discovery rate of 5% over the whole table."
+    "false discovery rate of 5% over the whole table. That allows for the number of comparisons, "
+    "which the brackets do not, so one may exclude 0 and still have no mark."
 )
 
 

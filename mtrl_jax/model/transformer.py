@@ -130,7 +130,9 @@ class Transformer(nn.Module):
             length=config.layers,
             check_constancy_invariants=False,
         )(config, attend, name="layers")
-        carry = embedding[tokens].astype(jnp.float32) * config.embedding_scale, state
+        # Rounded like a frozen embedding, so that a model and its export are the same policy.
+        embedded = saved_for_backward(embedding[tokens].astype(jnp.float32), config.dtype)
+        carry = embedded * config.embedding_scale, state
         (x, state), layer_outputs = layers(carry, layer_inputs, (jnp.cos(angles), jnp.sin(angles)))
         # Scaling the hidden states scales the logits, at a small part of the cost.
         return Norm(config, name="norm")(x) * config.logit_scale, state, layer_outputs

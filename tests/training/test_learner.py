@@ -98,7 +98,8 @@ def test_gspo_through_the_tree_is_gspo_episode_by_episode(seed):
     assert sum(map(len, homes)) > len(episodes), "no episode spans rows"
     old_logprobs = old.score(batch)[0]
     ratios = np.exp(batch.tokens.episode_mean(learner.policy.score(batch)[0] - old_logprobs))
-    low, high = map(float, np.quantile(ratios, [0.31, 0.69]))
+    high = float(np.exp(np.quantile(np.abs(np.log(ratios)), 0.55)))
+    low = 1 / high
 
     def gspo(scores, is_reply, samples, advantages):
         before = jnp.stack([plain_scores(old.weights, turn)[0][0] for turn in samples])
