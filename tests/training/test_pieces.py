@@ -43,13 +43,13 @@ def test_logprobs_and_entropies_of_ids_are_those_of_a_plain_pass(tiny_run):
     whole, empty, single, prefix = policy.logprobs([ids, [], [5], ids[:9].tolist()])
     assert whole == pytest.approx(plain[range(149), ids[1:]], abs=2e-3)
     assert len(empty) == len(single) == 0 and prefix == pytest.approx(whole[:8], abs=1e-4)
+    assert policy.entropies([ids])[0] == pytest.approx(-(np.exp(plain) * plain).sum(-1), abs=2e-3)
 
 
 def test_a_saved_policy_is_the_same_policy_in_bfloat16_too(tiny_run):
     policy, ids = load_policy(tiny_run, compute_dtype="bfloat16"), list(range(40))
     again = load_policy(policy.save("saved"), compute_dtype="bfloat16")
     assert again.logprobs([ids])[0] == pytest.approx(policy.logprobs([ids])[0], abs=1e-4)
-    assert policy.entropies([ids])[0] == pytest.approx(-(np.exp(plain) * plain).sum(-1), abs=2e-3)
     assert policy.logprobs([]) == []
 
 
