@@ -4,7 +4,8 @@
 demonstrations. Only the task and the number of steps change, except where a row names another rate
 or shuffles the rewards within each group. `shop` is the README's example, read from that page.
 `alerts` is in `experiments/procedures.py`, and was written after the recipe's settings were fixed.
-The settings were chosen on training tasks of `refund`, `shop` and `moderation`.
+The settings were chosen on training tasks of `refund`, `shop` and `moderation`, and
+`exploration_coef` on `moderation` alone. The times include other work on the same cores.
 
 Success is the independent score on 60 test tasks: decoded greedily, and sampled twice each at
 temperature 1. The constant answer is the commonest one among those tasks. A curve is the success of
@@ -12,14 +13,13 @@ each step's sampled rollouts, on 8 tasks that the policy has not yet trained on.
 """
 
 import re
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
+from statistics import fmean
 
 from study import HERE, Study, panels, percent, plot
 
-from mtrl_jax import export, load_environment, load_recipe, read_episodes
+from mtrl_jax import load_environment, load_policy, load_recipe, open_collector
 
 TEST_TASKS = 60
 DEMO = load_recipe("demo")
@@ -48,18 +48,16 @@ def located(study, keys):
     return {key: str(HERE / v) if ".py:" in str(v) else v for key, v in keys.items()}
 
 
-def score(study, env, run, step):
-    """Through an exported model, since scoring a run would score its start again each time."""
-    keys = {key: getattr(DEMO, key) for key in ("sampling_max_tokens", "max_turns")}
-    keys |= {"max_eval_tasks": TEST_TASKS, "answer_format": "tool"}
-    with tempfile.TemporaryDirectory() as folder:
-        model = str(export(run, Path(folder) / "model", merge=True, checkpoint=step))
-        scored = study.evaluate(env, model=model, eval_group_size=2, out=f"{folder}/eval", **keys)
-        episodes = [group[0] for group in read_episodes(f"{folder}/eval/greedy-episodes.jsonl")]
+def score(study, run, step):
+    """Not by `evaluate`, which would score the start again for each run."""
+    with open_collector(load_policy(run, checkpoint=step)) as collector:
+        tasks = collector.tasks("test")[: 2 if study.quick else TEST_TASKS]
+        episodes = [episode for (episode,) in collector.collect(tasks, greedy=True)]
+        sampled = [episode for group in collector.collect(tasks, 2) for episode in group]
     outcomes = Counter(outcome(episode) for episode in episodes)
     return {
-        "greedy": scored["greedy_success_rate"],
-        "sampled": scored["sampled_success_rate"],
+        "greedy": fmean(episode.score.success for episode in episodes),
+        "sampled": fmean(episode.score.success for episode in sampled),
         "greedy_outcomes": dict(sorted(outcomes.items())),
         "transcripts": [episode.messages[1:] for episode in episodes[:4]],
     }
@@ -86,7 +84,7 @@ def measure_run(study, label, keys):
         # Test tasks are scored below, so validation would only take time.
         run = study.train(folder, "demo", **{"max_eval_tasks": 1, "save_every": 1} | own)
         rows, started = run.metrics[1:], time.monotonic()
-        return score(study, own["env"], folder, "last") | {
+        return score(study, folder, "last") | {
             "steps": [row["step"] for row in rows],
             "training_success": [row["rollout/success_rate"] for row in rows],
             "update_kl": [row["training/update_kl"] for row in rows],
@@ -95,7 +93,7 @@ def measure_run(study, label, keys):
         }
 
     def untrained(_):
-        scores = score(study, own["env"], study.runs / label, 0)
+        scores = score(study, study.runs / label, 0)
         return scores | {"constant": constant_success(own["env"])}
 
     result = study.result(label, {"recipe": "demo", "max_steps": STEPS} | keys, trained)
