@@ -78,7 +78,7 @@ def _open_teacher(recipe: Recipe, student: Model, run: RunFolder) -> PolicySourc
     """A resume takes the step or the commit that the run began with."""
     noted = run.notes().get("teacher", {})
     keys = {key: getattr(recipe, key) for key in ("parallelism", "micro_batch_tokens")}
-    keys |= {"compute_dtype": student.config.dtype, "max_sequence_length": student.window}
+    keys |= {"compute_dtype": recipe.compute_dtype, "max_sequence_length": student.window}
     keys |= {"kv_cache_tokens": None} | ({"model_revision": noted["revision"]} if noted else {})
     try:
         teacher = PolicySource.at(str(recipe.teacher), noted.get("step"), keys, trains=False)

@@ -12,6 +12,8 @@ from mtrl_jax.model.families import FAMILIES
 
 # transformers 5 renames the layer types that the Hub's configs were written with.
 _ATTENTION_LAYERS = {"attention", "full_attention"}
+NEEDS_FLOAT32 = "mtrl_jax_needs_float32"
+"""An export's key in config.json: rounding its weights to bfloat16 would undo part of training."""
 _MAMBA_LAYERS = {"mamba", "linear_attention"}
 
 
@@ -39,6 +41,7 @@ class ModelConfig:
     """Multiplies what attention and the MLP add to the residual stream."""
     query_scale: float
     logit_scale: float
+    needs_float32: bool = False
     dtype: str = "float32"
     """What matrix products round their inputs to. Everything else is float32."""
     lora_rank: int = 0
@@ -65,6 +68,7 @@ def read_config(config: Mapping[str, Any]) -> ModelConfig:
         return ModelConfig(
             vocab_size=config["vocab_size"],
             token_count=config["vocab_size"],
+            needs_float32=bool(config.get(NEEDS_FLOAT32)),
             width=width,
             mlp_width=own.get("shared_intermediate_size") or config["intermediate_size"],
             layers=config["num_hidden_layers"],

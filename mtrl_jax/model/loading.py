@@ -56,12 +56,11 @@ class Model:
             * config.layers
             * (8 * config.width + 3 * config.mlp_width)
         )
+        automatic = "float32" if config.needs_float32 else runtime.fastest_dtype()
         config = replace(
             config,
             token_count=chat.token_count,
-            dtype=runtime.fastest_dtype()
-            if settings.compute_dtype == "auto"
-            else settings.compute_dtype,
+            dtype=automatic if settings.compute_dtype == "auto" else settings.compute_dtype,
             lora_rank=settings.lora_rank,
             lora_alpha=settings.lora_alpha,
             remat=activations > REMAT_ABOVE_BYTES,

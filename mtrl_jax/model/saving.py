@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.io.files import read_json_object
+from mtrl_jax.model.config import NEEDS_FLOAT32
 from mtrl_jax.model.huggingface import load_params, merge_lora, save_adapter, save_params
 from mtrl_jax.model.loading import Model
 from mtrl_jax.model.transformer import Weights
@@ -49,6 +50,8 @@ def _write_model(folder: Path, model: Model, weights: Weights) -> None:
     save_params(folder, unflatten_dict(params))
     config = read_json_object(model.folder / "config.json") | {"vocab_size": tokens}
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    # Only a model that was trained whole in bfloat16 has learned with its weights rounded.
+    config[NEEDS_FLOAT32] = "lora" in weights or model.config.dtype == "float32"
     if (config.get("pad_token_id") or 0) >= tokens:
         del config["pad_token_id"]
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")

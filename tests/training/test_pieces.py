@@ -53,6 +53,21 @@ def test_a_saved_policy_is_the_same_policy_in_bfloat16_too(tiny_run):
     assert policy.logprobs([]) == []
 
 
+def test_a_merged_update_is_not_rounded_away(tiny_run, monkeypatch):
+    monkeypatch.setattr("mtrl_jax.model.runtime.fastest_dtype", lambda: "bfloat16")
+    adapted = load_policy(load_policy(tiny_run).save("base"), lora_rank=2)
+    nudged = adapted.with_weights(jax.tree.map(lambda values: values + 1e-5, adapted.trainable))
+    before, after = (
+        load_policy(policy.save(name, merge=True), lora_rank=2)
+        for name, policy in {"before": adapted, "after": nudged}.items()
+    )
+    assert (adapted.model.config.dtype, after.model.config.dtype) == ("bfloat16", "float32")
+    moved = flat(after.weights["params"]["layers"]["q_proj"]["weight"]) != flat(
+        before.weights["params"]["layers"]["q_proj"]["weight"]
+    )
+    assert moved.mean() > 0.9
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [([1, 2], "list of lists"), (["text"], "list of lists"), ([[1, 5000]], "has the id 5000")]
