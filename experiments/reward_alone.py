@@ -10,6 +10,8 @@ The settings were chosen on training tasks of `refund`, `shop` and `moderation`,
 Success is the independent score on 60 test tasks: decoded greedily, and sampled twice each at
 temperature 1. The constant answer is the commonest one among those tasks. A curve is the success of
 each step's sampled rollouts, on 8 tasks that the policy has not yet trained on.
+`refund` with seed 0 and `moderation` were scored through a merged export in bfloat16, which lowered
+sampled success by 3 to 14 points on three other runs. The rest were scored with their adapters.
 """
 
 import re

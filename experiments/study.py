@@ -60,7 +60,7 @@ class Study:
     def result(self, label, settings, measure):
         """What `measure(folder)` returns, unless it is stored already for these settings."""
         path = self.results / f"{label}.json"
-        settings = json.loads(json.dumps(settings, default=lambda code: code.__name__))
+        settings = _rounded(settings)
         if not path.exists():
             print(f"Measuring {label}.", file=sys.stderr, flush=True)
             started, origin = time.monotonic(), {"commit": _commit()}
@@ -68,8 +68,7 @@ class Study:
             # Only now: a job that finds JAX started is slower on a CPU (see docs/scaling.md).
             origin |= {"hardware": _hardware(), "seconds": time.monotonic() - started}
             stored = {"format_version": FORMAT_VERSION, "settings": settings} | origin | measured
-            rounded = json.loads(json.dumps(stored), parse_float=lambda x: float(f"{float(x):.5g}"))
-            path.with_suffix(".partial").write_text(json.dumps(rounded) + "\n")
+            path.with_suffix(".partial").write_text(json.dumps(_rounded(stored)) + "\n")
             path.with_suffix(".partial").replace(path)
         result = json.loads(path.read_text())
         if result["settings"] != settings:
@@ -154,6 +153,12 @@ def plot(axes, title, groups, y="val_success"):
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(fontsize="small", frameon=False)
+
+
+def _rounded(value):
+    """As it is stored: code by its name, and numbers to five digits."""
+    text = json.dumps(value, default=lambda code: code.__name__)
+    return json.loads(text, parse_float=lambda number: float(f"{float(number):.5g}"))
 
 
 def _markdown(rows):
