@@ -25,6 +25,10 @@ def name_of(row: Result) -> str:
     return ", ".join(f"{key}={value}" for key, value in row["settings"].items()) or "as it is"
 
 
+def values_of(row: Result) -> str:
+    return ", ".join(map(str, row["settings"].values()))
+
+
 def table(result: Result) -> list[dict[str, str]]:
     is_success = result["measure"] == "success"
     scale, digits, unit = (100, 1, ", %") if is_success else (1, 2, "")
@@ -115,7 +119,7 @@ def figure(result: Result) -> Figure:
     finish_curves(curves, is_share=measure == "success")
     curves.set_title(f"Validation {measure}, mean of the seeds", fontsize=10)
     seeds.set_title("Each seed's end, and the 95% interval", fontsize=10)
-    labels = [", ".join(map(str, row["settings"].values()))[-48:] for row in rows]
+    labels = [values_of(row)[-48:] for row in rows]
     seeds.set_yticks(range(len(rows)), labels, parse_math=False)
     seeds.set_ylim(len(rows) - 0.5, -0.5)
     for index, label in enumerate(seeds.get_yticklabels()):

@@ -84,7 +84,7 @@ def reference_to(code: object) -> str | None:
 
 def source_of(code: object) -> str:
     """Of a function, or of `file.py:name` less the functions that it does not use. Else empty."""
-    location, _, name = str(code).rpartition(":")
+    location, _, name = (code if isinstance(code, str) else "").rpartition(":")
     with suppress(OSError, TypeError, SyntaxError):  # importing it tells what is wrong
         if inspect.isfunction(code):
             return inspect.getsource(code)

@@ -141,7 +141,7 @@ def show_sweep(result: Result) -> None:
     from mtrl_jax.diagnostics import sweep_page
 
     out, rows = Display(results=True), sweep_page.table(result)
-    names = [", ".join(map(str, row["settings"].values())) for row in result["rows"]]
+    names = list(map(sweep_page.values_of, result["rows"]))
     # The rest would not fit a console.
     header = [
         h for h in rows[0] if h.startswith(("Seeds", "Start", "Success at", "Reward at", "Mean"))

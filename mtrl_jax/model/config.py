@@ -12,9 +12,10 @@ from mtrl_jax.model.families import FAMILIES
 
 # transformers 5 renames the layer types that the Hub's configs were written with.
 _ATTENTION_LAYERS = {"attention", "full_attention"}
+_MAMBA_LAYERS = {"mamba", "linear_attention"}
+
 NEEDS_FLOAT32 = "mtrl_jax_needs_float32"
 """An export's key in config.json: rounding its weights to bfloat16 would undo part of training."""
-_MAMBA_LAYERS = {"mamba", "linear_attention"}
 
 
 @dataclass(frozen=True)
