@@ -62,7 +62,7 @@ def train(
     process_id: int | None,
     **options: Any,
 ) -> None:
-    """Train by RL. RECIPE is a YAML file, demo, tiny, smollm2 or qwen3-4b."""
+    """Train by RL. RECIPE is a YAML file, or a built-in one such as demo or tiny."""
     keys = _keys(overrides)
 
     def job() -> dict[str, Any]:

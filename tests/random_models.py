@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from mtrl_jax import Batch, Learner, Policy
 from mtrl_jax.algorithms.optimizer import adam
-from mtrl_jax.model.config import read_config
+from mtrl_jax.model.config import Attention, read_config
 from mtrl_jax.model.loading import Model
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import forward, initial_weights, output_embedding
@@ -32,16 +34,37 @@ SHAPE = {
     "max_position_embeddings": 2048,
 }
 SMALL = replace(read_config(SHAPE | {"model_type": "llama"}), lora_rank=2, lora_alpha=4)
+# Between them the first two have every mechanism that the sampler and the learner deal with.
+FAMILIES = ["gpt_oss", "qwen3_5_moe"] + [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("granite3_moe", "qwen3_moe", "gemma3_text", "gemma4", "qwen3_5")
+]
 
 
 def tensor(name, shape):
-    values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    return (0.2 * values + ("norm" in name)).astype(np.float32)
+    rng = np.random.RandomState(zlib.crc32(name.encode()))
+    if name.endswith(("_blocks", "_scales")):  # MXFP4
+        return rng.randint(*(0, 256) if name.endswith("_blocks") else (121, 125), shape, np.uint8)
+    # Multipliers lie near 1, and a recurrent layer forgets slowly enough for its state to matter.
+    mean = 1 if "norm" in name or "scalar" in name else -3 if "A_log" in name else 0
+    return (0.2 * rng.standard_normal(shape) + mean).astype(np.float32)
 
 
-def write_reference_model(folder, name, shards=1):
+def load_in_transformers(folder, adapter=None):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    from transformers import AutoModelForCausalLM
+
+    # Unpacked MXFP4 comes as bfloat16, whatever is asked for.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).float()
+    return peft.PeftModel.from_pretrained(model, adapter) if adapter else model
+
+
+def write_reference_model(folder, name, shards=1, vocabulary=48):
     """A Hugging Face folder for one of the stored references. Returns the reference."""
     reference = json.loads((REFERENCE / f"{name}.json").read_text())
+    reference["config"].get("text_config", reference["config"])["vocab_size"] = vocabulary
+    for key, shape in reference["shapes"].items():
+        shape[0] = vocabulary if "embed_tokens" in key or "lm_head" in key else shape[0]
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(reference["config"]))
     files = (
@@ -63,20 +86,58 @@ def random_weights(config, salt=""):
     )
 
 
+def logprobs_in_transformers(model, tokens, token_count):
+    torch = pytest.importorskip("torch")
+    with torch.no_grad():
+        logits = model(torch.tensor([tokens]), use_cache=False).logits
+    logprobs = logits[0, :, :token_count].log_softmax(-1).numpy()
+    return logprobs[np.arange(len(tokens) - 1), tokens[1:]]
+
+
+def reference_config(name):
+    """With an adapter."""
+    config = read_config(json.loads((REFERENCE / f"{name}.json").read_text())["config"])
+    return replace(config, lora_rank=2, lora_alpha=4)
+
+
+def textbook_attention(mixer, queries, kv, sinks):
+    keys, values = jnp.repeat(kv, mixer.heads // mixer.kv_heads, axis=2).swapaxes(0, 1)
+    distances = np.arange(len(keys))[:, None] - np.arange(len(keys))
+    visible = (distances >= 0) & (distances < (mixer.sliding_window or len(keys)))
+    scores = jnp.where(visible, jnp.einsum("qhd,khd->hqk", queries, keys), -1e30)
+    if sinks is not None:
+        scores = jnp.dstack([scores, sinks[:, None] * jnp.ones(len(keys))])
+    return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores)[..., : len(keys)], values)
+
+
+def textbook_recurrence(mixer, qkv, strengths, log_decays, kernel):
+    def step(state, token):
+        (recent, memory), (own, strength, log_decay) = state, token
+        recent = jnp.vstack([recent[1:], own])
+        mixed, width = jax.nn.silu((recent * kernel.T).sum(0)), mixer.key_heads * mixer.key_size
+        pair = mixed[: 2 * width].reshape(2, mixer.key_heads, -1)
+        pair /= jnp.sqrt((pair**2).sum(-1, keepdims=True) + 1e-6)
+        query, key = pair.repeat(mixer.value_heads // mixer.key_heads, axis=1)[..., None]
+        memory *= jnp.exp(log_decay)[:, None, None]
+        error = mixed[2 * width :].reshape(mixer.value_heads, -1) - (key * memory).sum(1)
+        memory += key * (strength[:, None] * error)[:, None]
+        return (recent, memory), (query * memory).sum(1) / mixer.key_size**0.5
+
+    memory = jnp.zeros((mixer.value_heads, mixer.key_size, mixer.value_size))
+    return jax.lax.scan(step, (jnp.zeros(kernel.T.shape), memory), (qkv, strengths, log_decays))[1]
+
+
 @jax.default_matmul_precision("highest")
 def plain_logits(config, weights, tokens):
-    """One causal sequence through textbook attention: what the fast paths must equal."""
-    jnp = jax.numpy
+    """One causal sequence through the textbook formulas: what the fast paths must equal."""
 
-    def attend(queries, kv, *_):
-        keys, values = jnp.repeat(kv, config.heads // config.kv_heads, axis=2).swapaxes(0, 1)
-        scores = jnp.where(
-            jnp.tri(len(tokens), dtype=bool), jnp.einsum("qhd,khd->hqk", queries, keys), -1e30
-        )
-        return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), values), None, None
+    def mix(mixer, inputs, *_):
+        textbook = textbook_attention if isinstance(mixer, Attention) else textbook_recurrence
+        return textbook(mixer, *inputs), None, None
 
-    hidden, _, _ = forward(config, weights, tokens, jnp.arange(len(tokens)), attend, None, None)
-    return (hidden @ output_embedding(config, weights).T)[:, : config.token_count]
+    hidden, _, _ = forward(config, weights, tokens, jnp.arange(len(tokens)), mix)
+    logits = (hidden @ output_embedding(config, weights).T)[:, : config.token_count]
+    return config.logit_cap * jnp.tanh(logits / config.logit_cap) if config.logit_cap else logits
 
 
 def random_episodes(seed, vocabulary=48, longest_prefix=150):
@@ -127,8 +188,8 @@ def random_learner(*model, optimizer=None, reference=None, **options):
 @partial(jax.jit, static_argnums=0)
 def _plain_scores(config, weights, tokens, temperature):
     logprobs = jax.nn.log_softmax(plain_logits(config, weights, tokens) / temperature)
-    chosen = logprobs[np.arange(LONGEST), jax.numpy.roll(tokens, -1)]
-    return jax.numpy.stack([chosen, -(jax.numpy.exp(logprobs) * logprobs).sum(-1)])
+    chosen = logprobs[np.arange(LONGEST), jnp.roll(tokens, -1)]
+    return jnp.stack([chosen, -(jnp.exp(logprobs) * logprobs).sum(-1)])
 
 
 def plain_scores(weights, turn, config=SMALL, temperature=1.0):

@@ -56,6 +56,8 @@ class Row:
     tree: PrefixTree
     targets: Targets
     children: Sequence["Row"] = ()
+    level: int = 0
+    """How many rows that trunk has."""
 
     def __len__(self) -> int:
         return len(self.tree.values)
@@ -85,7 +87,7 @@ def all_rows(rows: Sequence[Row]) -> list[Row]:
 def pack(sequences: Sequence[TrainingSequence], row_length: int) -> list[Row]:
     """Rows of at most `row_length` tokens, among which each target stands exactly once."""
     ordered = sorted(sequences, key=lambda sequence: sort_key(sequence.tokens))
-    return _pack_below(0, ordered, row_length)
+    return _pack_below(0, 0, ordered, row_length)
 
 
 def share_out(sequences: Sequence[TrainingSequence], parts: int) -> list[list[TrainingSequence]]:
@@ -103,21 +105,24 @@ def share_out(sequences: Sequence[TrainingSequence], parts: int) -> list[list[Tr
     return shares
 
 
-def _pack_below(depth: int, sequences: list[TrainingSequence], row_length: int) -> list[Row]:
+def _pack_below(
+    depth: int, level: int, sequences: list[TrainingSequence], row_length: int
+) -> list[Row]:
     """Pack what follows the first `depth` tokens, which all of `sequences` share."""
     rows: list[Row] = []
     leaves: list[TrainingSequence] = []
     for cluster in _clusters(depth, sequences, row_length):
         if leaves and not _fits(depth, leaves + cluster, row_length):
-            rows.append(_row(depth, leaves))
+            rows.append(_row(depth, level, leaves))
             leaves = []
         if _fits(depth, cluster, row_length):
             leaves += cluster
             continue
         stop = _trunk_stop(depth, cluster, row_length)
         longer = [sequence for sequence in cluster if len(sequence.tokens) > stop]
-        rows.append(_row(depth, cluster, stop, _pack_below(stop, longer, row_length)))
-    return [*rows, _row(depth, leaves)] if leaves else rows
+        children = _pack_below(stop, level + 1, longer, row_length)
+        rows.append(_row(depth, level, cluster, stop, children))
+    return [*rows, _row(depth, level, leaves)] if leaves else rows
 
 
 def _clusters(
@@ -163,6 +168,7 @@ def _deserves_trunk(depth: int, sequences: list[TrainingSequence], row_length: i
 
 def _row(
     depth: int,
+    level: int,
     sequences: list[TrainingSequence],
     stop: int | None = None,
     children: Sequence[Row] = (),
@@ -172,4 +178,4 @@ def _row(
     for sequence, path in zip(sequences, tree.paths, strict=True):
         targets = sequence.targets_between(depth, depth + len(path))
         parts.append(targets._replace(source=path[targets.source - depth]))
-    return Row(depth, tree, Targets.join(parts), children)
+    return Row(depth, tree, Targets.join(parts), children, level)

@@ -16,6 +16,13 @@ class PrefixTree(NamedTuple):
     paths: list[np.ndarray]
     """For each sequence, the node of each of its items."""
 
+    def parents(self) -> np.ndarray:
+        """-1 for the roots."""
+        parents = np.full(len(self.values), -1, np.int32)
+        for path in self.paths:
+            parents[path[1:]] = path[:-1]
+        return parents
+
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))

@@ -21,42 +21,68 @@ MASKED = -1e30
 
 
 class Visibility(NamedTuple):
-    """Query i sees key j when `first[j] <= order[i] < end[j]`."""
+    """Query i sees key j when `first[j] <= order[i] < end[j]` and `position[i] < expiry[j]`."""
 
     order: Any  # [tiles, tile]; -1 is padding
     first: Any  # [blocks, block]
     end: Any  # [blocks, block]; 0 is padding
     visits: Any  # [tiles, blocks]: the blocks that a tile needs come first
     visit_count: Any  # [tiles]
+    position: Any = None  # [tiles, tile]; only under a sliding window
+    expiry: Any = None  # [blocks, block]
 
 
-def plan_visibility(
-    order: np.ndarray, first: np.ndarray, end: np.ndarray, tile: int, block: int
-) -> Visibility:
+class Attending(NamedTuple):
+    """What an attention layer makes of each token on its own."""
+
+    queries: Array  # [tokens, heads, size], already scaled
+    kv: Array  # [tokens, 2, kv_heads, size]
+    sinks: Array | None  # [heads]: the score of one more key, whose value is 0
+
+
+class Queries(NamedTuple):
+    order: np.ndarray
+    position: np.ndarray
+
+
+class Keys(NamedTuple):
+    first: np.ndarray
+    end: np.ndarray
+    position: np.ndarray
+
+
+def plan_visibility(queries: Queries, keys: Keys, tile: int, block: int, window: int) -> Visibility:
     """Group padded queries and keys, and find which blocks each tile can see at all."""
-    order, first, end = order.reshape(-1, tile), first.reshape(-1, block), end.reshape(-1, block)
-    earliest = np.where(order >= 0, order, np.iinfo(np.int32).max).min(1, keepdims=True)
-    needed = (first.min(1) <= order.max(1, keepdims=True)) & (earliest < end.max(1))
+    order, position = (column.reshape(-1, tile) for column in queries)
+    first, end, key_position = (column.reshape(-1, block) for column in keys)
+
+    def least(values: np.ndarray) -> np.ndarray:
+        return np.where(order >= 0, values, np.iinfo(np.int32).max).min(1, keepdims=True)
+
+    needed = (first.min(1) <= order.max(1, keepdims=True)) & (least(order) < end.max(1))
+    sliding = (position, key_position + np.int32(window)) if window else ()
+    if sliding:
+        needed &= least(position) < np.where(end > 0, sliding[1], 0).max(1)
     visits = np.argsort(~needed, axis=1, kind="stable").astype(np.int32)
-    return Visibility(order, first, end, visits, needed.sum(1, dtype=np.int32))
+    return Visibility(order, first, end, visits, needed.sum(1, dtype=np.int32), *sliding)
 
 
 def attend_blocks(
-    queries: Array, fetch: Callable[[Array], Array], kv_heads: int, view: Visibility, dtype: str
+    inputs: Attending, fetch: Callable[[Array], Array], view: Visibility, dtype: str
 ) -> tuple[Array, Array]:
     """Outputs [tokens, heads, size], and the log of each softmax's denominator.
 
     `fetch(b)` gives block b's keys and values, [2, kv_heads, block, size].
     """
 
-    def attend_tile(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        tile, order, visits, visit_count = inputs
+    def attend_tile(own: tuple[Any, ...]) -> tuple[Array, Array]:
+        tile, places, visits, visit_count = own
         stored = to_storage(tile, dtype)
 
         def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             output, peak, total = state
             keys, values = fetch(visits[step])
-            scores = _scores(stored, keys, order, view, visits[step], dtype)
+            scores = _scores(stored, keys, places, view, visits[step], dtype)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             output = output * decay + product("hqk,hkd->hqd", weights, values, dtype)
@@ -65,43 +91,44 @@ def attend_blocks(
         zeros = jnp.zeros_like(tile[..., :1])
         # Starting above MASKED gives masked keys no weight even for a query that has seen none.
         start = jnp.zeros_like(tile), zeros + MASKED / 2, zeros
+        if inputs.sinks is not None:
+            start = start[0], _by_query(inputs.sinks, tile.shape), zeros + 1
         output, peak, total = jax.lax.fori_loop(0, visit_count, visit, start)
         total = jnp.where(total == 0, 1.0, total)
         return output / total, peak + jnp.log(total)
 
-    tiles = _to_tiles(queries, len(view.order), kv_heads)
-    outputs, log_totals = jax.lax.map(
-        attend_tile, (tiles, view.order, view.visits, view.visit_count)
-    )
-    return _from_tiles(outputs, queries.shape), log_totals
+    tiles = _to_tiles(inputs.queries, len(view.order), inputs.kv.shape[2])
+    outputs, log_totals = jax.lax.map(attend_tile, (tiles, *_by_tile(view)))
+    return _from_tiles(outputs, inputs.queries.shape), log_totals
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def attend(queries: Array, kv: Array, view: Visibility, dtype: str) -> Array:
-    """Differentiable attention of [tokens, heads, size] on [keys, 2, kv_heads, size]."""
-    return _attend_forward(queries, kv, view, dtype)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def attend(inputs: Attending, view: Visibility, dtype: str) -> Array:
+    """Differentiable attention. There may be more keys than queries."""
+    return _attend_forward(inputs, view, dtype)[0]
 
 
-def _attend_forward(queries: Array, kv: Array, view: Visibility, dtype: str) -> tuple[Array, Any]:
+def _attend_forward(inputs: Attending, view: Visibility, dtype: str) -> tuple[Array, Any]:
+    queries, kv, sinks = inputs
     blocks = to_storage(_to_blocks(kv, view), dtype)
-    outputs, log_totals = attend_blocks(queries, lambda b: blocks[b], kv.shape[2], view, dtype)
+    outputs, log_totals = attend_blocks(inputs, lambda b: blocks[b], view, dtype)
     saved = to_storage(queries, dtype), blocks, to_storage(outputs, dtype), log_totals
     queries, blocks, outputs, log_totals = (checkpoint_name(array, SAVED) for array in saved)
     outputs = from_storage(outputs, "float32")
-    return outputs, (queries, blocks, view, outputs, log_totals)
+    return outputs, (queries, blocks, sinks, view, outputs, log_totals)
 
 
-def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
-    queries, blocks, view, outputs, log_totals = saved
+def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Attending, None]:
+    queries, blocks, sinks, view, outputs, log_totals = saved
     _, _, kv_heads, _, size = blocks.shape
 
-    def tile_gradient(blocks_gradient: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        tile, upstream, baseline, log_total, order, visits, visit_count = inputs
+    def tile_gradient(blocks_gradient: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
+        tile, upstream, baseline, log_total, places, visits, visit_count = inputs
 
         def visit(step: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
             block = visits[step]
             keys, values = blocks[block]
-            weights = jnp.exp(_scores(tile, keys, order, view, block, dtype) - log_total)
+            weights = jnp.exp(_scores(tile, keys, places, view, block, dtype) - log_total)
             d_scores = weights * (product("hqd,hkd->hqk", upstream, values, dtype) - baseline)
             d_keys = product("hqd,hqk->hdk", tile, d_scores, dtype)
             d_values = product("hqd,hqk->hdk", upstream, weights, dtype)
@@ -119,21 +146,35 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Array, A
     blocks_gradient, tiles_gradient = jax.lax.scan(
         tile_gradient,
         jnp.zeros(blocks.swapaxes(-1, -2).shape),
-        (*tiled, log_totals, view.order, view.visits, view.visit_count),
+        (*tiled, log_totals, *_by_tile(view)),
     )
     kv_gradient = jnp.moveaxis(blocks_gradient, -1, 1).reshape(-1, 2, kv_heads, size)
-    return _from_tiles(tiles_gradient, queries.shape), kv_gradient, None
+    if sinks is not None:
+        shares = jnp.exp(sinks[:, None] - _from_tiles(log_totals, baselines.shape))
+        sinks = -(shares * baselines).sum((0, 2))
+    return Attending(_from_tiles(tiles_gradient, queries.shape), kv_gradient, sinks), None
 
 
 attend.defvjp(_attend_forward, _attend_backward)
 
 
+def _by_tile(view: Visibility) -> tuple[Any, ...]:
+    return (view.order, view.position), view.visits, view.visit_count
+
+
 def _scores(
-    tile: Array, keys: Array, order: Array, view: Visibility, block: Array, dtype: str
+    tile: Array, keys: Array, places: Any, view: Visibility, block: Array, dtype: str
 ) -> Array:
-    order = jnp.repeat(order, tile.shape[1] // len(order))[:, None]
+    order, position = jax.tree.map(lambda x: x.repeat(tile.shape[1] // len(x))[:, None], places)
     visible = (view.first[block] <= order) & (order < view.end[block])
+    if position is not None:
+        visible &= position < view.expiry[block]
     return jnp.where(visible, product("hqd,hkd->hqk", tile, keys, dtype), MASKED)
+
+
+def _by_query(sinks: Array, tile_shape: tuple[int, ...]) -> Array:
+    kv_heads, queries, _ = tile_shape
+    return jnp.tile(sinks.reshape(kv_heads, -1), (1, queries * kv_heads // len(sinks)))[..., None]
 
 
 def _to_blocks(kv: Array, view: Visibility) -> Array:

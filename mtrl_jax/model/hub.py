@@ -7,7 +7,8 @@ from pathlib import Path
 
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.io.files import read_text
-from mtrl_jax.model.huggingface import SHARD_INDEX, load_config, shard_names
+from mtrl_jax.model.huggingface import load_config
+from mtrl_jax.model.tensor_files import SHARD_INDEX, shard_names
 
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _OPTIONAL = (

@@ -1,9 +1,9 @@
-"""Weights to and from Hugging Face's safetensors layout."""
+"""Our weights to and from the names and layouts of Hugging Face's checkpoints."""
 
-import json
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,66 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import read_json_object
 from mtrl_jax.model.config import ModelConfig, read_config
-from mtrl_jax.model.families import ATTENTION, FUSED_MLP, MLP
+from mtrl_jax.model.families import ATTENTION, FUSED_MLP, MLP, RECURRENT_INPUTS
 from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.tensor_files import NamedTensors, Readers, open_tensors, save_tensors
 from mtrl_jax.model.transformer import Weights, initial_weights
 
-SHARD_INDEX = "model.safetensors.index.json"
-_PARENTS = {
-    **dict.fromkeys(ATTENTION | {"q_norm", "k_norm"}, "self_attn."),
-    **dict.fromkeys(MLP, "mlp."),
-    **dict.fromkeys(FUSED_MLP, "shared_mlp."),
+WeightPath = tuple[str, ...]
+
+_NAMES = {
+    **{name: f"self_attn.{name}" for name in ATTENTION | {"q_norm", "k_norm", "sinks"}},
+    **{name: f"linear_attn.{name}" for name in RECURRENT_INPUTS | {"out_proj", "norm"}},
+    **{name: f"linear_attn.{name}" for name in ("A_log", "dt_bias")},
+    **{name: f"mlp.{name}" for name in MLP | {"router", "experts", "shared_expert_gate"}},
+    **{name: f"shared_mlp.{name}" for name in FUSED_MLP},
+    "conv1d": "linear_attn.conv1d.weight",
 }
+_MATRICES = ATTENTION | MLP | FUSED_MLP | RECURRENT_INPUTS | {"out_proj"}
+_EMBEDDINGS = ("embed_tokens", "lm_head")
+_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up|down)_proj")
+_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The text model's tensors, by the names that it would have on its own, and in our layout."""
+
+    folder: Path
+    config: ModelConfig
+    readers: Readers
+
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        experts = _EXPERTS.fullmatch(name)
+        if experts and f"{name}_blocks" in self.readers:
+            tensor = unpack_mxfp4(self._stored(f"{name}_blocks"), self._stored(f"{name}_scales"))
+        elif experts and name not in self.readers:
+            parts = _one_by_one(experts, shape[0])
+            tensor = np.stack([np.concatenate(list(map(self._stored, own))) for own in parts])
+        else:
+            tensor = self._stored(name)
+            tensor = tensor.swapaxes(1, 2) if experts and _is_transposed(self.config) else tensor
+        if tensor.shape != shape:
+            raise UserError(
+                f"{self.folder}: {name} is {tensor.shape}; config.json implies {shape}."
+            )
+        return tensor
+
+    def _stored(self, name: str) -> np.ndarray:
+        if name not in self.readers:
+            raise UserError(f"The weights in {self.folder} have no tensor {name}.")
+        return self.readers[name]()
+
+
+@contextmanager
+def open_checkpoint(folder: Path, config: ModelConfig) -> Iterator[Checkpoint]:
+    with open_tensors(folder) as readers:
+        of_text = {name.replace("language_model.", "", 1): read for name, read in readers.items()}
+        yield Checkpoint(folder, config, of_text)
 
 
 def load_config(folder: Path) -> ModelConfig:
@@ -37,101 +81,83 @@ def load_config(folder: Path) -> ModelConfig:
         raise UserError(f"{folder / 'config.json'}: {error}") from error
 
 
+def param_shapes(config: ModelConfig, frozen: bool) -> dict[WeightPath, jax.ShapeDtypeStruct]:
+    """Frozen matrices take `config.dtype`, and the rest float32. See `precision` for the uint16."""
+    plain = replace(config, lora_rank=0)
+    shapes = flatten_dict(
+        jax.eval_shape(lambda: initial_weights(plain, jax.random.key(0)))["params"]
+    )
+    for path, shape in shapes.items() if frozen and config.dtype == "bfloat16" else ():
+        if path[0] in _EMBEDDINGS:
+            shapes[path] = shape.update(dtype=jnp.bfloat16)
+        elif path[-1].endswith("_proj") or (path[-1] == "weight" and path[-2] in _MATRICES):
+            shapes[path] = shape.update(dtype=jnp.uint16)
+    return shapes
+
+
 def load_params(
     folder: Path, config: ModelConfig, placement: Placement, frozen: bool
 ) -> dict[str, Any]:
-    """The "params" collection. Frozen matrices take `config.dtype`; trained ones are float32."""
-    narrow = config.dtype == "bfloat16" and frozen
-    shapes = jax.eval_shape(
-        lambda: initial_weights(replace(config, lora_rank=0), jax.random.key(0))
-    )
+    """The "params" collection. The host holds only one stack of one weight at a time."""
     params = {}
-    with ExitStack() as stack:
-        files = dict(_open_tensors(folder, stack))
-        for path, shape in flatten_dict(shapes["params"]).items():
-            stacked = path[0] == "layers"
-            expected = shape.shape[1:] if stacked else shape.shape
-            dtype = jnp.bfloat16 if narrow and len(expected) == 2 else jnp.float32
-            names = [tensor_name(path, layer) for layer in range(config.layers if stacked else 1)]
-            values = np.empty((len(names), *expected), dtype)
-            for layer, name in enumerate(names):
-                if name not in files:
-                    raise UserError(f"The weights in {folder} have no tensor {name}.")
-                tensor = files[name].get_tensor(name)
-                if tensor.shape != expected:
-                    raise UserError(
-                        f"{folder}: {name} is {tensor.shape}; config.json implies {expected}."
-                    )
-                values[layer] = tensor
-            if stacked and dtype == jnp.bfloat16:
-                values = values.view(np.uint16)  # see `precision`
-            params[path] = jax.device_put(
-                values.reshape(shape.shape), placement.sharding(path, shape.shape)
+    with open_checkpoint(folder, config) as checkpoint:
+        for path, shape in param_shapes(config, frozen).items():
+            values = np.empty(
+                shape.shape, jnp.bfloat16 if shape.dtype.itemsize == 2 else np.float32
             )
+            for name, layer in tensors_at(config, path):
+                values[layer] = checkpoint.read(name, values[layer].shape)
+            placed = jax.device_put(values.view(shape.dtype), placement.sharding(path, shape.shape))
+            params[path] = jax.block_until_ready(placed)
     return unflatten_dict(params)
 
 
-def save_params(folder: Path, params: Weights) -> None:
-    save_file(dict(named_tensors(params)), folder / "model.safetensors", {"format": "pt"})
+def save_params(folder: Path, config: ModelConfig, tensors: NamedTensors) -> None:
+    def as_published() -> NamedTensors:
+        for name, tensor in tensors:
+            if not (experts := _EXPERTS.fullmatch(name)):
+                yield name, tensor
+            elif _is_transposed(config):
+                yield name, tensor.swapaxes(1, 2)
+            else:
+                for names, own in zip(_one_by_one(experts, len(tensor)), tensor, strict=True):
+                    yield from zip(names, np.split(own, len(names)), strict=True)
+
+    save_tensors(folder, as_published())
 
 
-def save_adapter(
-    folder: Path, config: ModelConfig, lora: Weights, base: str, revision: str | None
-) -> None:
-    """PEFT's layout."""
-    tensors = {
-        f"base_model.model.{name[:-2]}.lora_{name[-1]}.weight": tensor
-        for name, tensor in named_tensors(lora)
-    }
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision,
-        "r": config.lora_rank,
-        "lora_alpha": config.lora_alpha,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": sorted(lora["layers"]),
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1) + "\n")
-
-
-def merge_lora(config: ModelConfig, weights: Weights) -> Weights:
-    """Float32 "params" with the adapter added in."""
-    params = flatten_dict(weights["params"])
-    for name, adapter in weights.get("lora", {"layers": {}})["layers"].items():
-        update = np.asarray(adapter["B"]) @ np.asarray(adapter["A"])
-        path = "layers", name, "weight"
-        params[path] = np.asarray(params[path]) + update * (config.lora_alpha / config.lora_rank)
-    return unflatten_dict(params)
-
-
-def named_tensors(collection: Weights) -> Iterator[tuple[str, np.ndarray]]:
+def named_tensors(config: ModelConfig, collection: Weights) -> NamedTensors:
     """A collection's arrays under Hugging Face's names, one per layer."""
     for path, array in flatten_dict(collection).items():
-        for layer, values in enumerate(np.asarray(array) if path[0] == "layers" else [array]):
-            yield tensor_name(path, layer), np.ascontiguousarray(values)
+        for name, layer in tensors_at(config, path):
+            yield name, np.asarray(array[layer])
 
 
-def tensor_name(path: tuple[str, ...], layer: int) -> str:
-    if path[0] != "layers":
-        return "lm_head.weight" if path[0] == "lm_head" else f"model.{path[0]}.weight"
-    _, module, leaf = path
-    return f"model.layers.{layer}.{_PARENTS.get(module, '')}{module}.{leaf}"
+def tensors_at(config: ModelConfig, path: WeightPath) -> list[tuple[str, tuple[int, ...]]]:
+    """The checkpoint's names for one of our arrays, each with its index in that array."""
+    for stack in config.stacks:
+        if path[: len(stack.path)] == stack.path:
+            module, *leaf = own = path[len(stack.path) :]
+            names = {**_NAMES, **config.family.names}
+            name = names.get(".".join(own)) or ".".join([names.get(module, module), *leaf])
+            return [(f"model.layers.{n}.{name}", (i,)) for i, n in enumerate(stack.layers)]
+    return [("lm_head.weight" if path[0] == "lm_head" else f"model.{path[0]}.weight", ())]
 
 
-def shard_names(folder: Path) -> list[str]:
-    if (folder / "model.safetensors").exists() or not (folder / SHARD_INDEX).exists():
-        return ["model.safetensors"]
-    return sorted(set(read_json_object(folder / SHARD_INDEX).get("weight_map", {}).values()))
+def unpack_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """A block is 32 four-bit values, the low half of each byte first, times a power of two."""
+    values, codes = np.concatenate([_FP4, -_FP4]), np.arange(256)
+    pairs = np.stack([values[codes % 16], values[codes // 16]], axis=-1)[blocks]
+    pairs *= np.exp2(scales.astype(np.float32) - 127)[..., None, None]
+    return pairs.reshape(*scales.shape[:-1], -1)
 
 
-def _open_tensors(folder: Path, stack: ExitStack) -> Iterator[tuple[str, Any]]:
-    for shard in shard_names(folder):
-        try:
-            file = stack.enter_context(safe_open(folder / shard, framework="numpy"))
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot read the weights {folder / shard}: {error}") from error
-        yield from dict.fromkeys(file.keys(), file).items()
+def _one_by_one(experts: re.Match[str], count: int) -> list[list[str]]:
+    """Each expert's names, where a checkpoint keeps them, and their gate and up, apart."""
+    parts = experts[2].split("_")
+    return [[f"{experts[1]}.{n}.{part}_proj.weight" for part in parts] for n in range(count)]
+
+
+def _is_transposed(config: ModelConfig) -> bool:
+    """GPT-OSS stores its experts as [inputs, outputs], except in MXFP4."""
+    return bool(config.experts and config.experts.clamp)

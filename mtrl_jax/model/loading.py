@@ -12,6 +12,7 @@ from mtrl_jax.model import runtime
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.hub import find_model
 from mtrl_jax.model.huggingface import load_config, load_params
+from mtrl_jax.model.kept import TOKENS_PER_STATE, kept_values
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, initial_weights
 from mtrl_jax.settings import ModelSettings
@@ -42,7 +43,7 @@ class Model:
         runtime.prepare()
         folder, revision = (folder, None) if folder else find_model(name, settings.model_revision)
         config, chat = load_config(folder), ChatFormat.load(folder, as_in_format_1)
-        if chat.token_count > config.vocab_size:
+        if _can_write_ids_from(chat, config.vocab_size):
             raise UserError(
                 f"{folder}: the tokenizer has {chat.token_count} tokens, and the model only "
                 f"{config.vocab_size}."
@@ -59,7 +60,7 @@ class Model:
         automatic = "float32" if config.needs_float32 else runtime.fastest_dtype()
         config = replace(
             config,
-            token_count=chat.token_count,
+            token_count=min(chat.token_count, config.vocab_size),
             dtype=automatic if settings.compute_dtype == "auto" else settings.compute_dtype,
             lora_rank=settings.lora_rank,
             lora_alpha=settings.lora_alpha,
@@ -80,6 +81,15 @@ class Model:
         return weights
 
 
+def _can_write_ids_from(chat: ChatFormat, first: int) -> bool:
+    """Gemma 3's text models lack the image token, which only a template could put in a prompt."""
+    added, template = chat.tokenizer.added_tokens_decoder, str(chat.tokenizer.chat_template)
+    return any(
+        not (token := added.get(number)) or not token.special or token.content in template
+        for number in range(first, chat.token_count)
+    )
+
+
 def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:
     return initial_weights(config, jax.random.key(seed))["lora"]
 
@@ -87,6 +97,7 @@ def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:
 def _affordable_cache_tokens(config: ModelConfig) -> int:
     memory = jax.local_devices()[0].memory_stats() or {}
     budget = memory["bytes_limit"] // 5 if "bytes_limit" in memory else CPU_CACHE_BYTES
-    per_token = 2 * config.layers * config.kv_heads * config.head_size
+    per_token = kept_values(config, 1, 0) * (2 if config.dtype == "bfloat16" else 4)
+    per_token += kept_values(config, 0, 1) * 4 // TOKENS_PER_STATE
     limit = MAX_DEFAULT_CACHE_TOKENS if "bytes_limit" in memory else MAX_DEFAULT_CACHE_TOKENS // 8
-    return min(budget // (per_token * (2 if config.dtype == "bfloat16" else 4)), limit)
+    return min(budget // per_token, limit)

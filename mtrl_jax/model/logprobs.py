@@ -17,7 +17,10 @@ def tempered_logits(
     config: ModelConfig, head: Array, hidden: Array, temperature: Array | float
 ) -> Array:
     """Float32 logits [rows, vocab], with the embedding's spare rows ruled out."""
-    logits = linear(hidden, head, config.dtype) / temperature
+    logits = linear(hidden, head, config.dtype)
+    if config.logit_cap:
+        logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
+    logits /= temperature
     if config.token_count < len(head):
         logits = jnp.where(jnp.arange(len(head)) < config.token_count, logits, IMPOSSIBLE)
     return logits

@@ -5,6 +5,7 @@ Within a host the model is either copied to each device, which then works on row
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
@@ -13,12 +14,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mtrl_jax.model.families import QKV
+from mtrl_jax.model.families import QKV, RECURRENT_INPUTS
 
+AXIS = "devices"
 # Megatron's layout: the first product of each pair splits its outputs, and the second its inputs.
-_SPLITS_OUTPUTS = QKV | {"gate_proj", "up_proj", "input_linear", "embed_tokens", "lm_head"}
-_SPLITS_INPUTS = {"o_proj", "down_proj", "output_linear"}
-_KV_RANK, _KV_HEADS_AXIS = 5, -2
+_SPLITS_OUTPUTS = QKV | RECURRENT_INPUTS | {"gate_proj", "up_proj", "input_linear"}
+_SPLITS_OUTPUTS |= {"embed_tokens", "lm_head"}
+_SPLITS_INPUTS = {"o_proj", "out_proj", "down_proj", "output_linear"}
+_HEADS_AXES = {"kv": -2, "memory": -3}
+"""Of what layers keep about earlier tokens."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
 
 
@@ -44,7 +48,7 @@ class Placement:
 
     @cached_property
     def mesh(self) -> Mesh:
-        return Mesh(np.array(self.devices), ("devices",))
+        return Mesh(np.array(self.devices), (AXIS,))
 
     def shardings(self, tree: Any) -> Any:
         """For weights, and for anything shaped and named like them: gradients, Adam's moments."""
@@ -59,7 +63,7 @@ class Placement:
         axis = _split_axis(set(names), len(shape)) if self.sharded else None
         if axis is None or len(shape) < -axis or shape[axis] % len(self.devices):
             return NamedSharding(self.mesh, PartitionSpec())
-        return NamedSharding(self.mesh, PartitionSpec(*[None] * (len(shape) + axis), "devices"))
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * (len(shape) + axis), AXIS))
 
     def put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.shardings(tree))
@@ -80,7 +84,10 @@ class Placement:
         """`function` with its first arguments fixed, and its results placed as its inputs are."""
 
         def placed(*arguments: Any) -> Any:
-            results = function(*static, *arguments)
+            # The experts read from the mesh how they are spread.
+            mesh = self.mesh.abstract_mesh
+            with jax.sharding.use_abstract_mesh(mesh) if self.sharded else nullcontext():
+                results = function(*static, *arguments)
             return jax.lax.with_sharding_constraint(results, self.shardings(results))
 
         placed.__name__ = function.__name__
@@ -122,8 +129,10 @@ def as_global(tree: Any) -> Any:
 
 
 def _split_axis(names: set[Any], rank: int) -> int | None:
-    if rank == _KV_RANK:
-        return _KV_HEADS_AXIS
+    if "experts" in names:
+        return 1 - rank  # whole experts, after the axis of layers
+    if kept := names & _HEADS_AXES.keys():
+        return _HEADS_AXES[kept.pop()]
     if names & _SPLITS_OUTPUTS and "A" not in names:
         return -1 if "bias" in names else -2
     return -1 if names & _SPLITS_INPUTS and not names & {"B", "bias"} else None
@@ -137,7 +146,7 @@ def _sum_first_axis(tree: Any) -> Any:
 def _global_sharding(spec: Any) -> NamedSharding:
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
     grid = np.array(devices).reshape(jax.process_count(), -1)
-    return NamedSharding(Mesh(grid, ("hosts", "devices")), PartitionSpec(*spec))
+    return NamedSharding(Mesh(grid, ("hosts", AXIS)), PartitionSpec(*spec))
 
 
 def _on_all_hosts(array: jax.Array, stack: bool = False) -> jax.Array:

@@ -1,17 +1,21 @@
 """A policy in the formats that transformers, PEFT and vLLM load."""
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from flax.traverse_util import flatten_dict, unflatten_dict
+import numpy as np
+from flax.traverse_util import flatten_dict
 
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.io.files import read_json_object
-from mtrl_jax.model.config import NEEDS_FLOAT32
-from mtrl_jax.model.huggingface import load_params, merge_lora, save_adapter, save_params
+from mtrl_jax.model.config import NEEDS_FLOAT32, text_config
+from mtrl_jax.model.families import MULTIMODAL
+from mtrl_jax.model.huggingface import named_tensors, open_checkpoint, save_params, tensors_at
 from mtrl_jax.model.loading import Model
+from mtrl_jax.model.tensor_files import NamedTensors, save_file_of
 from mtrl_jax.model.transformer import Weights
 
 
@@ -24,7 +28,7 @@ def save_policy(
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         if adapter_of:
-            save_adapter(partial, model.config, weights["lora"], adapter_of, model.revision)
+            _write_adapter(partial, model, weights["lora"], adapter_of)
         else:
             _write_model(partial, model, weights)
         spare = range(model.config.token_count, model.config.vocab_size) if adapter_of else ()
@@ -38,17 +42,58 @@ def save_policy(
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def _write_adapter(folder: Path, model: Model, lora: Weights, base: str) -> None:
+    """PEFT's layout."""
+    multimodal = MULTIMODAL.get(read_json_object(model.folder / "config.json")["model_type"])
+    root = multimodal.text_module if multimodal else "model"
+    tensors = (
+        (f"base_model.model.{root}{name.removeprefix('model')[:-2]}.lora_{name[-1]}.weight", tensor)
+        for name, tensor in named_tensors(model.config, lora)
+    )
+    save_file_of(tensors, folder / "adapter_model.safetensors")
+    modules = sorted({path[-2] for path in flatten_dict(lora)})
+    # A vision tower beside the text model has modules of the same names.
+    in_text_model = rf"{re.escape(root)}\..*\.({'|'.join(modules)})"
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": model.revision,
+        "r": model.config.lora_rank,
+        "lora_alpha": model.config.lora_alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": modules if root == "model" else in_text_model,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1) + "\n")
+
+
+def _merged_tensors(model: Model, weights: Weights) -> NamedTensors:
+    """In float32, from the base's files, since frozen weights may have been rounded on loading."""
+    config = model.config
+    lora = dict(named_tensors(config, weights["lora"]))
+    with open_checkpoint(model.folder, config) as checkpoint:
+        for path, array in flatten_dict(weights["params"]).items():
+            for name, layer in tensors_at(config, path):
+                tensor = checkpoint.read(name, array.shape[len(layer) :]).astype(np.float32)
+                if f"{(module := name.removesuffix('.weight'))}.A" in lora:
+                    update = lora[f"{module}.B"] @ lora[f"{module}.A"]
+                    tensor += update * (config.lora_alpha / config.lora_rank)
+                yield name, tensor
+
+
 def _write_model(folder: Path, model: Model, weights: Weights) -> None:
-    """Without the embedding's spare rows, which the policy could never draw."""
-    if "lora" in weights and model.config.dtype != "float32":
-        # Frozen weights were rounded when they were loaded, and a small update would be too.
-        exact = load_params(model.folder, model.config, model.placement, frozen=False)
-        weights = weights | {"params": exact}
-    params, tokens = flatten_dict(merge_lora(model.config, weights)), model.config.token_count
-    for path in (path for path in params if path[0] in ("embed_tokens", "lm_head")):
-        params[path] = params[path][:tokens]
-    save_params(folder, unflatten_dict(params))
-    config = read_json_object(model.folder / "config.json") | {"vocab_size": tokens}
+    """The text model, without the embedding's spare rows, which the policy could never draw."""
+    tokens, embeddings = model.config.token_count, ("embed_tokens.weight", "lm_head.weight")
+    tensors = (
+        _merged_tensors(model, weights)
+        if "lora" in weights
+        else named_tensors(model.config, weights["params"])
+    )
+    trimmed = ((name, own[:tokens] if name.endswith(embeddings) else own) for name, own in tensors)
+    save_params(folder, model.config, trimmed)
+    config = text_config(read_json_object(model.folder / "config.json")) | {"vocab_size": tokens}
+    config.pop("quantization_config", None)
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     # Only a model that was trained whole in bfloat16 has learned with its weights rounded.
     config[NEEDS_FLOAT32] = "lora" in weights or model.config.dtype == "float32"

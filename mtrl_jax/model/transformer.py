@@ -1,10 +1,12 @@
-"""One decoder for every family, with LoRA.
+"""One decoder for every family.
 
-It works on a flat list of tokens and leaves attention to its caller, so that the sampler (a KV
-cache) and the learner (a prefix tree) run the same model. Layers are stacked and scanned.
+It works on a flat list of tokens, and leaves to its caller how they see each other, so that the
+sampler (a cache) and the learner (a prefix tree) run the same model. Layers are stacked by kind,
+and a scan runs one period of their pattern at a time.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import chex
@@ -13,97 +15,38 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mtrl_jax.model.config import ModelConfig
-from mtrl_jax.model.precision import SAVED, linear, saved_for_backward
+from mtrl_jax.model.config import Attention, Mixer, ModelConfig
+from mtrl_jax.model.layers import NORMAL, Layer, Mix, Norm
+from mtrl_jax.model.precision import SAVED, saved_for_backward
 
 Weights = dict[str, Any]
 """Flax collections: "params", and "lora" when the rank is above 0."""
 
-Attend = Callable[[Array, Array, Any, Any], tuple[Array, Any, Any]]
-"""(queries, kv, state, layer input) -> (outputs, state, layer output).
-
-Queries are [tokens, heads, size], already scaled, and kv is [tokens, 2, kv_heads, size]. The state
-passes from layer to layer; layer inputs and outputs are stacked along their first axis.
-"""
-
-_NORMAL = nn.initializers.normal(0.02)
+ByStack = Sequence[Any]
+"""One entry for each of `config.stacks`."""
 
 
-class Projection(nn.Module):
+class Period(nn.Module):
     config: ModelConfig
-    features: int
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        config, inputs = self.config, x.shape[-1]
-        y = linear(x, self.param("weight", _NORMAL, (self.features, inputs)), config.dtype)
-        if self.name in config.biased:
-            y += self.param("bias", nn.initializers.zeros, (self.features,))
-        if rank := config.lora_rank:
-
-            def uniform() -> Array:
-                bound = inputs**-0.5
-                key = self.make_rng("params")
-                return jax.random.uniform(key, (rank, inputs), minval=-bound, maxval=bound)
-
-            down = self.variable("lora", "A", uniform).value
-            up = self.variable("lora", "B", jnp.zeros, (self.features, rank)).value
-            narrow = saved_for_backward(
-                linear(x, down, config.dtype) * config.lora_alpha / rank, config.dtype
-            )
-            y += linear(narrow, up, config.dtype)
-        return y
-
-
-class Norm(nn.Module):
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        scale = self.param("weight", nn.initializers.ones, x.shape[-1:])
-        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.config.norm_eps) * scale
-
-
-class Layer(nn.Module):
-    config: ModelConfig
-    attend: Attend
+    mixers: Sequence[Mixer]
+    mix: Mix
 
     @nn.compact
     def __call__(
-        self, carry: tuple[Array, Any], layer_input: Any, rotation: tuple[Array, Array]
-    ) -> tuple[tuple[Array, Any], Any]:
-        config, (x, state) = self.config, carry
-
-        def project(name: str, inputs: Array, features: int) -> Array:
-            return Projection(config, features, name=name)(inputs)
-
-        def heads(name: str, inputs: Array, count: int) -> Array:
-            projected = project(name, inputs, count * config.head_size).reshape(len(x), count, -1)
-            return saved_for_backward(projected, config.dtype) if config.qk_norm else projected
-
-        normed = Norm(config, name="input_layernorm")(x)
-        queries = heads("q_proj", normed, config.heads)
-        keys = heads("k_proj", normed, config.kv_heads)
-        values = heads("v_proj", normed, config.kv_heads)
-        if config.qk_norm:
-            queries, keys = Norm(config, name="q_norm")(queries), Norm(config, name="k_norm")(keys)
-        queries = _rotate(queries, *rotation) * config.query_scale
-        kv = jnp.stack([_rotate(keys, *rotation), values], axis=1)
-        attended, state, layer_output = self.attend(queries, kv, state, layer_input)
-        mixed = project("o_proj", attended.reshape(len(x), -1), config.width)
-        x = saved_for_backward(x + mixed * config.residual_scale, "float32")
-
-        normed = Norm(config, name="post_attention_layernorm")(x)
-        if config.fused_mlp:
-            gate, up = jnp.split(project("input_linear", normed, 2 * config.mlp_width), 2, axis=-1)
-        else:
-            gate, up = (project(n, normed, config.mlp_width) for n in ("gate_proj", "up_proj"))
-        gated = nn.silu(saved_for_backward(gate, config.dtype)) * saved_for_backward(
-            up, config.dtype
-        )
-        down = "output_linear" if config.fused_mlp else "down_proj"
-        x += project(down, gated, config.width) * config.residual_scale
-        return (x, state), layer_output
+        self, carry: tuple[Array, ByStack], layer_inputs: ByStack, rotations: ByStack
+    ) -> tuple[tuple[Array, ByStack], ByStack]:
+        x, states, outputs, is_alone = carry[0], list(carry[1]), [], len(self.mixers) == 1
+        policy = None if self.config.remat else jax.checkpoint_policies.save_only_these_names(SAVED)
+        remade = nn.remat(Layer, prevent_cse=not is_alone, policy=policy)
+        for index, mixer in enumerate(self.mixers):
+            layer = remade(self.config, mixer, self.mix, name=str(index))
+            if is_alone:
+                nn.share_scope(self, layer)
+            x, states[index], output = layer(
+                x, states[index], layer_inputs[index], rotations[index]
+            )
+            outputs.append(output)
+        return (x, states), outputs
 
 
 class Transformer(nn.Module):
@@ -111,31 +54,41 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, tokens: Array, positions: Array, attend: Attend, state: Any, layer_inputs: Any
-    ) -> tuple[Array, Any, Any]:
-        """Final hidden states [tokens, width], attention's state, and its stacked outputs."""
+        self,
+        tokens: Array,
+        positions: Array,
+        mix: Mix,
+        states: ByStack | None = None,
+        layer_inputs: ByStack | None = None,
+    ) -> tuple[Array, ByStack, ByStack]:
+        """Final hidden states [tokens, width], and `mix`'s states and stacked layer outputs."""
         chex.assert_rank(tokens, 1)
         chex.assert_equal_shape([tokens, positions])
-        config = self.config
-        embedding = self.param("embed_tokens", _NORMAL, (config.vocab_size, config.width))
+        config, nothing = self.config, [None] * len(self.config.stacks)
+        embedding = self.param("embed_tokens", NORMAL, (config.vocab_size, config.width))
         if not config.tied:
-            self.param("lm_head", _NORMAL, embedding.shape)
-        angles = positions[:, None, None] * jnp.array(config.rope_frequencies, jnp.float32)
-        policy = None if config.remat else jax.checkpoint_policies.save_only_these_names(SAVED)
-        layers = nn.scan(
-            nn.remat(Layer, prevent_cse=False, policy=policy),
-            variable_axes={"params": 0, "lora": 0},
-            split_rngs={"params": True},
-            in_axes=(0, nn.broadcast),
-            length=config.layers,
-            check_constancy_invariants=False,
-        )(config, attend, name="layers")
+            self.param("lm_head", NORMAL, embedding.shape)
         # Rounded like a frozen embedding, so that a model and its export are the same policy.
-        embedded = saved_for_backward(embedding[tokens].astype(jnp.float32), config.dtype)
-        carry = embedded * config.embedding_scale, state
-        (x, state), layer_outputs = layers(carry, layer_inputs, (jnp.cos(angles), jnp.sin(angles)))
+        x = saved_for_backward(embedding[tokens].astype(jnp.float32), config.dtype)
+        x *= config.embedding_scale
+        states, layer_inputs = list(states or nothing), list(layer_inputs or nothing)
+        outputs: list[Any] = []
+        for name, group in groupby(config.stacks, lambda stack: stack.path[0]):
+            stacks = list(group)
+            own, mixers = slice(len(outputs), len(outputs) + len(stacks)), [s.mixer for s in stacks]
+            rotations = [m.rope.at(positions) if isinstance(m, Attention) else None for m in mixers]
+            periods = nn.scan(
+                Period,
+                variable_axes={"params": 0, "lora": 0},
+                split_rngs={"params": True},
+                in_axes=(0, nn.broadcast),
+                length=len(stacks[0].layers),
+                check_constancy_invariants=False,
+            )(config, tuple(mixers), mix, name=name)
+            (x, states[own]), more = periods((x, states[own]), layer_inputs[own], rotations)
+            outputs += more
         # Scaling the hidden states scales the logits, at a small part of the cost.
-        return Norm(config, name="norm")(x) * config.logit_scale, state, layer_outputs
+        return Norm(config, name="norm")(x) * config.logit_scale, states, outputs
 
 
 def forward(config: ModelConfig, weights: Weights, *inputs: Any) -> Any:
@@ -145,9 +98,14 @@ def forward(config: ModelConfig, weights: Weights, *inputs: Any) -> Any:
 
 def initial_weights(config: ModelConfig, key: Array) -> Weights:
     """Random weights. Under `jit`, a collection that the caller drops is never made."""
+
+    def mix_nothing(mixer: Mixer, inputs: Any, *_: None) -> tuple[Array, None, None]:
+        if isinstance(mixer, Attention):
+            return inputs.queries, None, None
+        return jnp.zeros((1, mixer.value_heads, mixer.value_size)), None, None
+
     token = jnp.zeros(1, jnp.int32)
-    weights = Transformer(config).init(key, token, token, lambda q, *_: (q, None, None), None, None)
-    return dict(weights)
+    return dict(Transformer(config).init(key, token, token, mix_nothing))
 
 
 def output_embedding(config: ModelConfig, weights: Weights) -> Array:
@@ -158,8 +116,3 @@ def split_trainable(weights: Weights) -> tuple[Weights, Weights]:
     """(trainable, frozen): LoRA when there is any, else everything."""
     name = "lora" if "lora" in weights else "params"
     return {name: weights[name]}, {k: v for k, v in weights.items() if k != name}
-
-
-def _rotate(x: Array, cos: Array, sin: Array) -> Array:
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -50,8 +50,8 @@ class PrefixCache:
         """Keep a whole path for this step. A token is thus never older than what follows it."""
         self._last_used[path] = self._clock
 
-    def evict(self, wanted: int, waiting: Sequence[np.ndarray]) -> None:
-        """Free untouched slots until `wanted` are free.
+    def evict(self, wanted: int, waiting: Sequence[np.ndarray]) -> np.ndarray:
+        """Free untouched slots until `wanted` are free, and return those slots.
 
         The least recently used go first, then the paths of `waiting` requests, from the last.
         """
@@ -66,3 +66,8 @@ class PrefixCache:
         self._last_used[expired] = 0
         self._free += stored[expired[stored]].tolist()
         self._children = {key: slot for key, slot in self._children.items() if not expired[slot]}
+        return stored[expired[stored]]
+
+
+def tip(path: np.ndarray) -> int:
+    return int(path[-1]) if len(path) else ROOT

@@ -10,8 +10,9 @@ from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.records import Sample, Sampling
-from mtrl_jax.sampling.decoder import Decoder, Request
+from mtrl_jax.sampling.decoder import Decoder
 from mtrl_jax.sampling.protocol import Watcher
+from mtrl_jax.sampling.request import Request
 
 PATIENCE_S = 1.0
 PATIENCE_PER_TURN_S = 0.005

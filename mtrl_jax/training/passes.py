@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from mtrl_jax.algorithms.packing import (
     TARGETS_PER_TOKEN,
@@ -25,6 +24,7 @@ from mtrl_jax.algorithms.prefix_tree import build_tree
 from mtrl_jax.algorithms.tokens import Tokens
 from mtrl_jax.model import hosts
 from mtrl_jax.model.config import ModelConfig
+from mtrl_jax.model.kept import Kept
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.training.rows import (
@@ -53,7 +53,7 @@ class Passes:
         self.config, self.placement, self.row_length = config, placement, row_length
         self.lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
         """Those that rows are padded to."""
-        self.trunk_capacity = row_length // 2
+        self.trunk_capacity, self.trunk_levels = row_length // 2, 4
         self._compiled: set[Any] = set()
         self._push = placement.map_lanes(push_trunk, config, axes=(None, 0, 0), donate=(2,))
 
@@ -102,7 +102,8 @@ class Passes:
             return trainable, frozen, np.float32(temperature), self.pad(rows, length), targets
 
         # Every row length at once, so that no later step stalls on its first short row.
-        if sequences and (program := (add_gradient, trunk.shape)) not in self._compiled:
+        program = add_gradient, *(stack.shape for stack in jax.tree.leaves(trunk))
+        if sequences and program not in self._compiled:
             self._compiled.add(program)
             for length in self.lengths:
                 blanks = [BLANK] * self.placement.lanes, length
@@ -128,14 +129,14 @@ class Passes:
     def pad(self, rows: Sequence[Row], length: int) -> PaddedRow:
         tiling = CPU_TILING if self.placement.on_cpu else ACCELERATOR_TILING
         return self.placement.stack(
-            [pad_row(row, length, self.trunk_capacity, *tiling) for row in rows]
+            [pad_row(self.config, row, length, self.trunk_capacity, *tiling) for row in rows]
         )
 
-    def empty_trunk(self) -> Array:
-        make = self.placement.map_lanes(empty_trunk, self.config, self.trunk_capacity, axes=(0,))
-        return make(self._zero)
+    def empty_trunk(self) -> Kept:
+        sizes = self.trunk_capacity, self.trunk_levels
+        return self.placement.map_lanes(empty_trunk, self.config, *sizes, axes=(0,))(self._zero)
 
-    def empty_totals(self, trainable: Weights, trunk: Array) -> Any:
+    def empty_totals(self, trainable: Weights, trunk: Kept) -> Any:
         make = self.placement.map_lanes(empty_totals, axes=(None, 0, 0))
         return make(trainable, trunk, self._zero)
 
@@ -149,8 +150,11 @@ class Passes:
         shares = share_out(sequences, count * jax.process_count()) if sequences else []
         packed = [pack(share, self.row_length) for share in shares]
         lanes = packed[count * jax.process_index() :][:count]
-        while any(row.depth > self.trunk_capacity for rows in lanes for row in all_rows(rows)):
-            self.trunk_capacity *= 2
+        for row in (row for rows in lanes for row in all_rows(rows)):
+            while row.depth > self.trunk_capacity:
+                self.trunk_capacity *= 2
+            while self.config.is_recurrent and row.level >= self.trunk_levels:
+                self.trunk_levels *= 2
         return lanes, sum(len(row) for rows in packed for row in all_rows(rows))
 
     def _in_step(self, lanes: Lanes) -> Iterator[tuple[bool, list[Row], int]]:

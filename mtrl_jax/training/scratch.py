@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from mtrl_jax.chat.tool_formats import Hermes
 from mtrl_jax.model.config import read_config
-from mtrl_jax.model.huggingface import save_params
+from mtrl_jax.model.huggingface import named_tensors, save_params
 from mtrl_jax.model.transformer import initial_weights
 from mtrl_jax.training.conversation_files import Conversation
 
@@ -71,12 +71,14 @@ def create_model(folder: Path, conversations: Sequence[Conversation], seed: int)
     )
     saved.save_pretrained(partial)
     (partial / "config.json").write_text(json.dumps(CONFIG, indent=1))
-    weights = jax.jit(initial_weights, static_argnums=0)(read_config(CONFIG), jax.random.key(seed))
-    params = flatten_dict(weights["params"])
+    config = read_config(CONFIG)
+    weights = jax.jit(initial_weights, static_argnums=0)(config, jax.random.key(seed))
+    params = flatten_dict(jax.device_get(weights["params"]))
     # Each head starts by repeating what it attends to, so it has only to learn where to look.
     params["layers", "o_proj", "weight"] = params["layers", "v_proj", "weight"].swapaxes(1, 2)
     gains = {path: max(INITIAL_GAINS.get(name, 1) for name in path) for path in params}
-    save_params(partial, unflatten_dict({path: params[path] * gains[path] for path in params}))
+    scaled = unflatten_dict({path: params[path] * gains[path] for path in params})
+    save_params(partial, config, named_tensors(config, scaled))
     partial.rename(folder)
 
 

@@ -17,43 +17,26 @@ from helpers import (
     mtrl,
     play,
 )
-from random_models import REFERENCE, random_weights
+from random_models import load_in_transformers, logprobs_in_transformers, write_reference_model
 
 from mtrl_jax import Environment, export, load_environment, load_policy
 from mtrl_jax.algorithms.sequences import extend_turns
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.chat.messages import call_arguments
-from mtrl_jax.model.config import read_config
-from mtrl_jax.model.huggingface import save_params
 from mtrl_jax.rollouts.responders import ModelResponder
 from mtrl_jax.runs.folder import RunFolder
 
 
 def logprob_gap(torch_model, policy, tokens):
-    torch = pytest.importorskip("torch")
-    with torch.no_grad():
-        logits = torch_model(torch.tensor([tokens])).logits[0, :, : policy.model.config.token_count]
-    theirs = logits.log_softmax(-1).numpy()[np.arange(len(tokens) - 1), tokens[1:]]
+    theirs = logprobs_in_transformers(torch_model, tokens, policy.model.config.token_count)
     return np.abs(policy.logprobs([tokens])[0] - theirs).max()
-
-
-def load_in_transformers(folder, adapter=None):
-    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return peft.PeftModel.from_pretrained(model, adapter) if adapter else model
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "rank", "devices"), [("granite4", 4, 2), ("granite3", 0, 1)])
 def test_a_small_granite_trains_by_submit_and_exports(tmp_path, name, rank, devices):
-    config = json.loads((REFERENCE / f"{name}.json").read_text())["config"]
-    config |= {"vocab_size": 264, "max_position_embeddings": 2048}
-    base = tmp_path / "base"
+    write_reference_model(base := tmp_path / "base", name, vocabulary=264)
     byte_tokenizer(QWEN3_LIKE).save_pretrained(base)
-    (base / "config.json").write_text(json.dumps(config))
-    save_params(base, random_weights(read_config(config))["params"])
     Path("mine.py").write_text("def reward(episode): return episode.samples[0].ids[0] % 7")
     keys = {"model_name_or_path": base, "lora_rank": rank, "parallelism": "sharded"}
     keys |= {"reward": "mine.py:reward", "learning_rate": 0.1, "warm_start_demonstrations": 1}

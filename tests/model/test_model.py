@@ -10,12 +10,15 @@ from random_models import REFERENCE, SHAPE, SMALL, plain_logits, write_reference
 
 from mtrl_jax import UserError
 from mtrl_jax.model.config import read_config
-from mtrl_jax.model.huggingface import load_config, load_params, merge_lora
+from mtrl_jax.model.huggingface import load_config, load_params
 from mtrl_jax.model.logprobs import target_logprobs
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.sampling.kv_pool import Draws, draw
 
 LLAMA = SHAPE | {"model_type": "llama"}
+RANDOM_MODELS = sorted(p.stem for p in REFERENCE.glob("*.json") if "shapes" in p.read_text())
+GEMMA4 = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HYBRID = {"model_type": "granitemoehybrid"}
 
 
@@ -39,9 +42,7 @@ def both_sides(hidden, head, temperature=1.0, top_p=1.0, **config):
 
 
 @pytest.mark.parametrize(
-    ("name", "shards"),
-    [("llama", 1), ("llama3", 3), ("qwen2", 1), ("qwen3", 2)]
-    + [("granite3", 1), ("granite4", 2), ("granite4_nope", 1)],
+    ("name", "shards"), [(own, 1 + n % 3) for n, own in enumerate(RANDOM_MODELS)]
 )
 def test_logits_match_transformers(tmp_path, name, shards):
     reference = write_reference_model(tmp_path, name, shards)
@@ -51,7 +52,11 @@ def test_logits_match_transformers(tmp_path, name, shards):
 
 @pytest.mark.parametrize(
     ("name", "hub_name"),
-    [("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("granite_350m", GRANITE)],
+    [
+        ("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("granite_350m", GRANITE),
+        pytest.param("granite_1b_a400m", GRANITE_MOE, marks=pytest.mark.slow),
+    ],
 )
 def test_logits_of_real_models(name, hub_name):
     reference = json.loads((REFERENCE / f"{name}.json").read_text())
@@ -71,12 +76,28 @@ def test_llama3_rope_in_both_layouts():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "mixtral"}, "mixtral"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised"),
         (HYBRID, "Mamba"),
         (HYBRID | {"layer_types": ["attention", "mamba"]}, "Mamba"),
         (HYBRID | {"layer_types": ["full_attention", "linear_attention"]}, "Mamba"),
-        (HYBRID | {"layer_types": ["attention"] * 2, "num_local_experts": 4}, "experts"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [1]}, "mlp_only_layers"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"model_type": "gpt_oss", "layer_types": ["full_attention"]}, "num_hidden_layers"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma4_text"}, "hidden_size_per_layer_input"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (GEMMA4 | {"enable_moe_block": True}, "enable_moe_block"),
+        (GEMMA4 | {"per_layer_config": {"0": {"intermediate_size": 8}}}, "intermediate_size"),
+        ({"model_type": "qwen3_5", "quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
     ],
 )
 def test_unknown_models_are_refused(change, cause):
@@ -126,13 +147,3 @@ def test_logits_never_exist_for_a_whole_row():
         .compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30
-
-
-def test_merging_an_adapter():
-    adapter = {"A": np.array([[[1.0, 2]]]), "B": np.array([[[3.0], [4]]])}
-    weights = {
-        "params": {"layers": {"q_proj": {"weight": np.eye(2)[None]}}},
-        "lora": {"layers": {"q_proj": adapter}},
-    }
-    merged = merge_lora(replace(SMALL, lora_rank=1, lora_alpha=2), weights)
-    assert merged["layers"]["q_proj"]["weight"].tolist() == [[[7, 12], [8, 17]]]

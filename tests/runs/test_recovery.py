@@ -68,7 +68,7 @@ def test_the_best_step_is_by_success_or_else_by_reward_and_the_latest_among_equa
 
 
 def test_a_full_disk_leaves_no_export(tiny_run, monkeypatch):
-    def fill_disk(folder, _):
+    def fill_disk(folder, *_):
         (folder / "model.safetensors").touch()
         raise Exception("I/O error: No space left on device")
 

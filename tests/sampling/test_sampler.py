@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_models import SMALL, plain_logits, random_weights
+from random_models import FAMILIES, SMALL, plain_logits, random_weights, reference_config
 
 from mtrl_jax import RunError
 from mtrl_jax.model.placement import Placement
@@ -19,16 +19,16 @@ WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
 full_forward = jax.jit(plain_logits, static_argnums=0)
 
 
-def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False):
-    sampler = BatchingSampler(SMALL, stop_ids, CAPACITY, Placement.local(), shares_time)
+def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False, config=SMALL):
+    sampler = BatchingSampler(config, stop_ids, CAPACITY, Placement.local(), shares_time)
     with closing(sampler):
         sampler.start(weights)
         return asyncio.run(scenario(sampler))
 
 
-def assert_exact(sample, weights=WEIGHTS, temperature=1.0):
+def assert_exact(sample, weights=WEIGHTS, temperature=1.0, config=SMALL):
     tokens = np.array([*sample.prompt_ids, *sample.ids])
-    logits = np.asarray(full_forward(SMALL, weights, np.pad(tokens, (0, CAPACITY - len(tokens)))))
+    logits = np.asarray(full_forward(config, weights, np.pad(tokens, (0, CAPACITY - len(tokens)))))
     logits = logits[len(sample.prompt_ids) - 1 : len(tokens) - 1] / temperature
     expected = logits[np.arange(len(logits)), sample.ids] - np.log(np.exp(logits).sum(-1))
     assert sample.logprobs == pytest.approx(expected, abs=2e-4)
@@ -60,6 +60,53 @@ def conversations(seed):
 def test_cached_decoding_equals_the_full_forward_pass(seed):
     for sample in run(conversations(seed)):
         assert_exact(sample, temperature=0.8)
+
+
+@pytest.fixture
+def one_shape(monkeypatch):
+    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.Shapes({64: 16}, 64, 4, 16))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_cached_decoding_equals_the_full_forward_pass(family, one_shape):
+    weights = random_weights(config := reference_config(family))
+    for seed in range(3):
+        for sample in run(conversations(seed), weights=weights, config=config):
+            assert_exact(sample, weights, 0.8, config)
+
+
+@pytest.mark.parametrize("states", [3, 8])
+def test_a_recurrent_model_is_exact_however_few_states_it_may_keep(states, one_shape, monkeypatch):
+    monkeypatch.setattr(decoder, "FEWEST_STATES", states)
+    weights = random_weights(config := reference_config("qwen3_5_moe"))
+    for sample in run(conversations(states), weights=weights, config=config):
+        assert_exact(sample, weights, 0.8, config)
+
+
+def test_recurrent_layers_share_prefixes_too(one_shape):
+    weights, shared = random_weights(config := reference_config("qwen3_5_moe")), [*range(40)] * 4
+
+    async def scenario(sampler):
+        samples = []
+
+        async def cost(*prompts, length=1):
+            before = sampler.decoders[0].tokens_computed
+            turns = (sampler.generate(own, Sampling(length), n) for n, own in enumerate(prompts))
+            samples.extend(await asyncio.gather(*turns))
+            return sampler.decoders[0].tokens_computed - before
+
+        assert await cost(*[shared + [1] * 9, shared + [2] * 9] * 4, length=5) <= 160 + 18 + 8 * 4
+        first = samples[0]
+        assert await cost([*first.prompt_ids, *first.ids, 7, 7]) == 3  # the next turn
+        assert await cost([*first.prompt_ids, 47, 47]) == 2  # a template dropped the reasoning
+        assert await cost(shared + [3] * 9) == 9  # a later task
+        # Where prompts part for the first time, the way there is computed once more.
+        assert await cost(shared[:50] + [5] * 4) == 54
+        assert await cost(shared[:50] + [6] * 4) == 4
+        return samples
+
+    for sample in run(scenario, weights=weights, config=config):
+        assert_exact(sample, weights, config=config)
 
 
 def test_the_accelerators_shapes_give_the_same(monkeypatch):

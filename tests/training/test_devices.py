@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, arguments, background, free_port, wait_until
 from on_devices import exercise, few_shapes
-from random_models import SMALL, as_batch, flat, random_episodes, random_policy
+from random_models import FAMILIES, as_batch, flat, random_episodes, random_policy, reference_config
 
 from mtrl_jax import train
 from mtrl_jax.algorithms.objective import Objective
@@ -16,7 +16,8 @@ from mtrl_jax.model.transformer import split_trainable
 from mtrl_jax.records import Sampling
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.runs.folder import RunFolder
-from mtrl_jax.sampling.decoder import Decoder, Request
+from mtrl_jax.sampling.decoder import Decoder
+from mtrl_jax.sampling.request import Request
 from mtrl_jax.training.rows import pad_targets
 
 
@@ -44,9 +45,12 @@ def test_several_devices_and_hosts_agree_with_one(tmp_path, monkeypatch, process
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_steps_lower_for_accelerators(platform, monkeypatch):
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES[:2])]
+)
+def test_the_steps_lower_for_accelerators(platform, family, monkeypatch):
     monkeypatch.setattr(Placement, "on_cpu", False)
-    config = replace(SMALL, dtype="bfloat16", remat=True)
+    config = replace(reference_config(family), dtype="bfloat16", remat=True)
     policy, batch = random_policy(config, 2048), as_batch(random_episodes(0))
     passes, (row,) = policy.passes, pack(batch.sequences, 2048)
     gradient_inputs = (
@@ -61,7 +65,7 @@ def test_the_steps_lower_for_accelerators(platform, monkeypatch):
     decoder = Decoder(config, (), 4096, Placement.local())
     monkeypatch.setattr(decoder, "_compile", lambda: None)
     decoder.load(policy.weights, 0)
-    new, _ = decoder._lay_out(*decoder._admit([Request([1, 2, 3], Sampling(1), 0)]))
+    _, new, _ = decoder.plan([Request([1, 2, 3], Sampling(1), 0)])
 
     steps = {
         passes.gradient_step(Objective(), False): gradient_inputs,

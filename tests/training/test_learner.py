@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_models import (
+    FAMILIES,
     LONGEST,
     SMALL,
     as_batch,
@@ -19,6 +20,7 @@ from random_models import (
     random_learner,
     random_policy,
     random_weights,
+    reference_config,
 )
 
 from mtrl_jax import Objective, UserError
@@ -71,8 +73,8 @@ def episode_by_episode(episodes, loss_of_episode):
     return flat(jax.grad(loss)(trainable))
 
 
-def is_close(gradient, expected):
-    return np.abs(flat(gradient) - expected).max() < 1e-4 * np.abs(expected).max()
+def is_close(gradient, expected, share=1e-4):
+    return np.abs(flat(gradient) - expected).max() < share * np.abs(expected).max()
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,20 @@ def test_the_packed_gradient_is_the_turn_by_turn_one(config, row_length, seed):
     episodes, learner = random_episodes(seed), random_learner(config, row_length, temperature=0.7)
     gradient, _ = learner.gradient(as_batch(episodes), OBJECTIVE)
     assert is_close(gradient, turn_by_turn(config, episodes))
+
+
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_packed_gradient_is_the_turn_by_turn_one(family, rank):
+    config = replace(reference_config(family), lora_rank=rank)
+    learner, levels = random_learner(config, temperature=0.7), set()
+    learner.policy.passes.row_length, learner.policy.passes.trunk_levels = 32, 16
+    for episodes in map(random_episodes, range(4)):
+        batch = as_batch(episodes)
+        levels |= {row.level for row in all_rows(pack(batch.sequences, 32))}
+        # The last bit of a recurrent model's random weights already moves its gradient by 1e-4.
+        assert is_close(learner.gradient(batch, OBJECTIVE)[0], turn_by_turn(config, episodes), 5e-4)
+    assert max(levels) >= 4, "no trunk lies on another"
 
 
 @pytest.mark.parametrize("seed", [2, 3])

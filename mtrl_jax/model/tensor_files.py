@@ -1,0 +1,68 @@
+"""Named tensors in a folder's safetensors files, read and written one at a time."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from mtrl_jax.errors import UserError
+from mtrl_jax.io.files import read_json_object
+
+WHOLE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 4 << 30
+
+Readers = dict[str, Callable[[], np.ndarray]]
+NamedTensors = Iterable[tuple[str, np.ndarray]]
+
+
+def shard_names(folder: Path) -> list[str]:
+    if (folder / WHOLE).exists() or not (folder / SHARD_INDEX).exists():
+        return [WHOLE]
+    return sorted(set(read_json_object(folder / SHARD_INDEX).get("weight_map", {}).values()))
+
+
+@contextmanager
+def open_tensors(folder: Path) -> Iterator[Readers]:
+    readers: Readers = {}
+    with ExitStack() as stack:
+        for shard in shard_names(folder):
+            try:
+                file = stack.enter_context(safe_open(folder / shard, framework="numpy"))
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"Cannot read the weights {folder / shard}: {error}") from error
+            readers |= {name: partial(file.get_tensor, name) for name in list(file.keys())}
+        yield readers
+
+
+def save_file_of(tensors: NamedTensors, path: Path) -> None:
+    save_file({name: np.ascontiguousarray(own) for name, own in tensors}, path, {"format": "pt"})
+
+
+def save_tensors(folder: Path, tensors: NamedTensors) -> None:
+    """In shards, so that only one is in memory at a time."""
+    homes: dict[str, str] = {}
+    shard: dict[str, np.ndarray] = {}
+    files: list[str] = []
+    total = 0
+
+    def flush() -> None:
+        files.append(f"model-{len(files) + 1:05}.safetensors")
+        save_file_of(shard.items(), folder / files[-1])
+        homes.update(dict.fromkeys(shard, files[-1]))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and total >= SHARD_BYTES * (len(files) + 1):
+            flush()
+        shard[name], total = tensor, total + tensor.nbytes
+    flush()
+    if len(files) == 1:
+        (folder / files[0]).rename(folder / WHOLE)
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        (folder / SHARD_INDEX).write_text(json.dumps(index, indent=1) + "\n")
