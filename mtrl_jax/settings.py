@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -67,6 +68,7 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     model_name_or_path: Annotated[str | None, PATH, SHAPE, START] = None
     model_revision: Annotated[str | None, START] = None
+    chat_template_kwargs: Annotated[dict[str, JsonValue], START] = {}
     lora_rank: Annotated[NonNegativeInt, SHAPE, START] = 32
     lora_alpha: Annotated[PositiveFloat, SHAPE, START] = 64
     compute_dtype: Annotated[Literal["auto", "float32", "bfloat16"], START] = "auto"

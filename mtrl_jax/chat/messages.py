@@ -17,6 +17,13 @@ def tool_call(name: str, arguments: Mapping[str, Any], call_id: str = "") -> dic
     return {"id": call_id, "type": "function", "function": function}
 
 
+def invalid_call(written: str, advice: str = "") -> dict[str, Any]:
+    """`advice` tells the policy its own syntax, where that is not JSON."""
+    return tool_call(
+        INVALID_CALL, {"text": written.strip()} | ({"advice": advice} if advice else {})
+    )
+
+
 def call_arguments(call: Mapping[str, Any]) -> dict[str, Any] | None:
     """A call's arguments, or None when they are not a JSON object."""
     try:

@@ -116,9 +116,11 @@ def judge_reward(
     endpoint = Endpoint(url, model, api_key_variable)
 
     async def reward(episode: Episode) -> float:
+        # Reasoning is no answer, and a grade for it would teach the policy to write it for show.
+        said = [{k: v for k, v in m.items() if k != "reasoning_content"} for m in episode.messages]
         messages = [
             {"role": "system", "content": JUDGE_PROMPT.format(rubric=rubric)},
-            {"role": "user", "content": json.dumps(episode.messages, ensure_ascii=False)},
+            {"role": "user", "content": json.dumps(said, ensure_ascii=False)},
         ]
         completion = await endpoint.chat(messages=messages, temperature=0)
         verdict = str(completion["choices"][0]["message"].get("content"))

@@ -89,7 +89,8 @@ class Examinee:
             display.update(runner.delivered)
 
         if self.endpoint:
-            return Collector(recipe, mixture, EndpointResponder(self.endpoint), agent, None, show)
+            responder = EndpointResponder(self.endpoint, recipe.chat_template_kwargs)
+            return Collector(recipe, mixture, responder, agent, None, show)
         from mtrl_jax.training.collecting import collecting
 
         assert self.source

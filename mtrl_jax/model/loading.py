@@ -41,7 +41,8 @@ class Model:
             raise UserError("Set model_name_or_path to a folder or a Hugging Face Hub name.")
         runtime.prepare()
         folder, revision = (folder, None) if folder else find_model(name, settings.model_revision)
-        config, chat = load_config(folder), ChatFormat.load(folder, as_in_format_1)
+        config = load_config(folder)
+        chat = ChatFormat.load(folder, as_in_format_1, settings.chat_template_kwargs)
         if chat.token_count > config.vocab_size:
             raise UserError(
                 f"{folder}: the tokenizer has {chat.token_count} tokens, and the model only "

@@ -26,6 +26,10 @@ LONG_PROMPT_CHARACTERS = 100_000
 _TOO_LONG = re.compile(r"(?i)context.(length|window|size)|(prompt|input) is too long|answered 413")
 
 
+OnText = Callable[[Mapping[str, str]], None]
+"""Receives the settled start of a reply's `reasoning_content` and `content`, on any thread."""
+
+
 class ContextFull(UserError):
     """The prompt leaves no room for a reply."""
 
@@ -41,8 +45,7 @@ class ChatCall:
     """How many calls the episode made before this one."""
     earlier: Sequence[Turn] = ()
     task: Task = Task("")
-    on_text: Callable[[str], None] | None = None
-    """Receives the settled start of the reply's content as it grows, on any thread."""
+    on_text: OnText | None = None
     submits: bool = False
     """Whether the answer is asked for through the `submit` tool."""
     choice: ToolChoice = ToolChoice()
@@ -56,30 +59,28 @@ class ModelResponder:
 
     def __init__(self, chat: ChatFormat, sampler: Sampler, window: int) -> None:
         self.chat, self.sampler, self.window = chat, sampler, window
+        self.template_kwargs = chat.template_kwargs
         self.usage = Counter(prefill=0, cached=0, sample=0)
 
     def token_text(self, token: int) -> str:
         return self.chat.tokenizer.decode([token])
 
     async def __call__(self, call: ChatCall) -> Turn:
-        forced = self.chat.start_of_call(call.choice.name) if call.choice.required else []
+        choice = call.choice
+        forced = self.chat.start_of_call(choice.name, call.messages) if choice.required else []
         prompt = await self._encode(call) + forced
         if len(prompt) >= self.window:
             raise ContextFull(
                 f"The prompt has {len(prompt)} tokens, and max_sequence_length is {self.window}."
             )
         cap = min(call.sampling.max_tokens, self.window - len(prompt))
-        has_tools, stop = bool(call.tools), call.sampling.stop
-        if has_tools and not call.choice.parallel:
-            stop = [*stop, *self.chat.tool_format.ends]
-
-        def meets_stop(ids: Sequence[int]) -> bool:
-            return bool(stop) and any(map(self.chat.decode([*forced, *ids]).__contains__, stop))
+        ends = self.chat.format.ends if call.tools and not choice.parallel else ()
+        reader = self.chat.reader(call.messages, call.tools, [*call.sampling.stop, *ends])
 
         def watch(ids: Sequence[int]) -> bool:
             if call.on_text:
-                call.on_text(self.chat.settled_content([*forced, *ids], has_tools, stop))
-            return meets_stop(ids)
+                call.on_text(reader.settled([*forced, *ids]))
+            return reader.meets_stop([*forced, *ids])
 
         seed = derive_seed(call.seed, call.number)
         try:
@@ -90,12 +91,12 @@ class ModelResponder:
             raise RunError(f"The sampler failed. {describe(error)}") from error
         cached = sample.cached_tokens
         self.usage.update(prefill=len(prompt) - cached, cached=cached, sample=len(sample.ids))
-        reply = self.chat.parse_reply([*forced, *sample.ids], has_tools, stop)
-        if not call.choice.parallel:
+        reply = reader.message(whole := [*forced, *sample.ids])
+        if not choice.parallel:
             del reply.get("tool_calls", [])[1:]
         for index, requested in enumerate(reply.get("tool_calls", ())):
             requested["id"] = f"call_{derive_seed(seed, index):x}"
-        truncated = sample.ids[-1] not in self.chat.stop_ids and not meets_stop(sample.ids)
+        truncated = sample.ids[-1] not in self.chat.stop_ids and not reader.meets_stop(whole)
         counts = [len(prompt), len(sample.ids)]
         return Turn(call.messages, reply, truncated, sample, counts, forced_ids=forced)
 
@@ -112,8 +113,8 @@ class ModelResponder:
 class EndpointResponder:
     """A reference model. Its turns hold no tokens, so they can be scored but not trained on."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, template_kwargs: Mapping[str, Any]) -> None:
+        self.endpoint, self.template_kwargs = endpoint, template_kwargs
         self.usage = Counter(prefill=0, cached=0, sample=0)
 
     async def __aenter__(self) -> None:
@@ -124,6 +125,7 @@ class EndpointResponder:
 
     async def __call__(self, call: ChatCall) -> Turn:
         optional: dict[str, Any] = {"tools": list(call.tools), "stop": list(call.sampling.stop)}
+        optional["chat_template_kwargs"] = self.template_kwargs
         if call.choice.required:
             named = {"type": "function", "function": {"name": call.choice.name}}
             optional["tool_choice"] = named if call.choice.name else "required"

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import AsyncIterable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,10 +26,11 @@ from mtrl_jax.records import (
     Turn,
 )
 from mtrl_jax.redaction import hide_secrets
-from mtrl_jax.rollouts.responders import ChatCall, ContextFull, Responder
+from mtrl_jax.rollouts.responders import ChatCall, ContextFull, OnText, Responder
 from mtrl_jax.rollouts.side_calls import final_turn
 
 UNKNOWN_TOOL = "No tool is named"
+JSON_ADVICE = "A tool call is one JSON object with a name and its arguments."
 
 
 class EpisodeOver(BaseException):
@@ -88,7 +89,7 @@ class Rollout:
         turn, started = len(self.turns) - 1, time.time()
         try:
             if name == INVALID_CALL or arguments is None:
-                raise ValueError("A tool call is one JSON object with a name and its arguments.")
+                raise ValueError((arguments or {}).get("advice", JSON_ADVICE))
             if name not in self.toolbox:
                 raise ValueError(f"{UNKNOWN_TOOL} '{name}'. {suggest(name, self.toolbox)}")
             output = await call(self.toolbox[name].run, copy.deepcopy(arguments))
@@ -136,7 +137,7 @@ class Rollout:
         tools: Any,
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
-        on_text: Callable[[str], None] | None = None,
+        on_text: OnText | None = None,
         choice: ToolChoice | None = None,
     ) -> Turn:
         if self.is_over:

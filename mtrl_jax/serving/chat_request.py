@@ -41,6 +41,7 @@ class ChatRequest(BaseModel):
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_REPLIES)] = 1
     logprobs: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
     stop: Annotated[
         list[_Stop],
         Field(max_length=16),

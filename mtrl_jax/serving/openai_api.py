@@ -4,7 +4,8 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fastapi import Request
@@ -12,11 +13,13 @@ from fastapi.responses import Response, StreamingResponse
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Sample, Turn
+from mtrl_jax.rollouts.responders import OnText
 from mtrl_jax.serving.app import error_body, json_response
 from mtrl_jax.serving.chat_request import ChatRequest
 
-Generate = Callable[[int, Callable[[str], None] | None], Awaitable[Turn]]
-"""Makes the reply of that number, telling its second argument the content as that grows."""
+Generate = Callable[[int, OnText | None], Awaitable[Turn]]
+"""Makes the reply of that number, telling its second argument the texts as they grow."""
+Texts = Mapping[str, str]
 TokenText = Callable[[int], str]
 
 
@@ -27,9 +30,9 @@ async def complete(
     if asked.logprobs and not token_text:
         raise UserError("logprobs: this policy gives none.")
     token_text = token_text if asked.logprobs else None
-    loop, texts = asyncio.get_running_loop(), asyncio.Queue[str | None]()
+    loop, texts = asyncio.get_running_loop(), asyncio.Queue[Texts | None]()
 
-    def on_text(text: str) -> None:
+    def on_text(text: Texts) -> None:
         loop.call_soon_threadsafe(texts.put_nowait, text)
 
     async def generate_all() -> list[Turn]:
@@ -84,8 +87,8 @@ async def _cancel_on_disconnect(request: Request, work: asyncio.Future[list[Turn
 
 async def _chunks(
     head: dict[str, Any],
-    text: str | None,
-    texts: asyncio.Queue[str | None],
+    text: Texts | None,
+    texts: asyncio.Queue[Texts | None],
     work: asyncio.Future[list[Turn]],
     with_usage: Any,
     token_text: TokenText | None,
@@ -96,13 +99,19 @@ async def _chunks(
     def delta(index: int = 0, **change: Any) -> str:
         return event(choices=[{"index": index, "delta": change, "finish_reason": None}])
 
+    sent: Counter[tuple[int, str]] = Counter()
+
+    def news(index: int, so_far: Texts) -> Iterator[str]:
+        for field in ("reasoning_content", "content"):
+            if new := so_far.get(field, "")[sent[index, field] :]:
+                sent[index, field] += len(new)
+                yield delta(index, **{field: new})
+
     try:
         yield delta(role="assistant", content="")
-        sent = 0
         while text is not None:
-            if len(text) > sent:
-                yield delta(content=text[sent:])
-                sent = len(text)
+            for chunk in news(0, text):
+                yield chunk
             text = await texts.get()
         if work.cancelled() or work.exception():
             yield event(**error_body("cancelled" if work.cancelled() else str(work.exception())))
@@ -110,10 +119,8 @@ async def _chunks(
         for index, turn in enumerate(work.result()):
             if index:
                 yield delta(index, role="assistant", content="")
-            if "reasoning_content" in turn.reply:
-                yield delta(index, reasoning_content=turn.reply["reasoning_content"])
-            if rest := turn.reply["content"][0 if index else sent :]:
-                yield delta(index, content=rest)
+            for chunk in news(index, turn.reply):
+                yield chunk
             for number, call in enumerate(turn.reply.get("tool_calls", ())):
                 yield delta(index, tool_calls=[call | {"index": number}])
             yield event(choices=[{"index": index, "delta": {}, **_ending(turn, token_text)}])

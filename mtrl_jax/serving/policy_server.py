@@ -2,14 +2,13 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from mtrl_jax.chat.messages import clean_messages, clean_tools
 from mtrl_jax.records import Sampling, Turn
-from mtrl_jax.rollouts.responders import ChatCall, ModelResponder
+from mtrl_jax.rollouts.responders import ChatCall, ModelResponder, OnText
 from mtrl_jax.serving.app import model_list, new_app, read_body
 from mtrl_jax.serving.chat_request import ChatRequest
 from mtrl_jax.serving.openai_api import complete
@@ -41,15 +40,17 @@ def policy_app(
         sampling = Sampling(cap, temperature, asked.top_p or defaults.top_p, asked.stop)
         seed = secrets.randbits(63) if asked.seed is None else asked.seed
         messages, tools = clean_messages(asked.messages), clean_tools(asked.offered_tools)
+        chat_format = responder.chat.with_kwargs(asked.chat_template_kwargs)
+        respond = ModelResponder(chat_format, responder.sampler, responder.window)
 
-        async def generate(number: int, on_text: Callable[[str], None] | None) -> Turn:
+        async def generate(number: int, on_text: OnText | None) -> Turn:
             if slots.locked():
                 raise HTTPException(429, f"{MAX_OPEN_REQUESTS} requests are open already.")
             async with slots:
                 call = ChatCall(
                     messages, tools, sampling, seed + number, on_text=on_text, choice=asked.choice
                 )
-                return await responder(call)
+                return await respond(call)
 
         return await complete(request, asked, generate, responder.token_text)
 

@@ -1,6 +1,7 @@
 """The rollout server: chat completions and SageMaker MTRL's callbacks, for external agents."""
 
 import asyncio
+import json
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from mtrl_jax.records import Turn
+from mtrl_jax.rollouts.responders import OnText
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
 from mtrl_jax.rollouts.runner import AgentFailed
 from mtrl_jax.serving.app import json_response, model_list, new_app, read_body
@@ -54,7 +56,18 @@ class Session:
     def token_text(self) -> Callable[[int], str] | None:
         return getattr(self.rollout.responder, "token_text", None)
 
-    async def chat(self, asked: ChatRequest, _: int, on_text: Callable[[str], None] | None) -> Turn:
+    def refuse_other_kwargs(self, asked: ChatRequest) -> None:
+        """Every turn of a job is rendered alike, so that its policy is scored as it was trained."""
+        own = getattr(self.rollout.responder, "template_kwargs", {})
+        for key, value in asked.chat_template_kwargs.items():
+            if key not in own or own[key] != value:
+                raise HTTPException(
+                    400,
+                    f"chat_template_kwargs: '{key[:80]}' differs from the recipe's, which are "
+                    f"{json.dumps(own)}. Set it in the recipe.",
+                )
+
+    async def chat(self, asked: ChatRequest, _: int, on_text: OnText | None) -> Turn:
         task: Any = asyncio.current_task()
         self.calls.add(task)
         try:
@@ -125,6 +138,7 @@ class RolloutServer:
             raise HTTPException(400, _FINISHED)
         if asked.n > 1:
             raise HTTPException(400, "n: a turn has one reply. group_size sets the attempts.")
+        session.refuse_other_kwargs(asked)
         return await complete(request, asked, partial(session.chat, asked), session.token_text)
 
     async def _complete(self, request: Request) -> Response:

@@ -63,9 +63,18 @@ def require_same_tokens(student: Model, teacher: Model) -> None:
 
 def trajectory_of(episode: Episode, chat: ChatFormat) -> Trajectory:
     """An answer starts after the name of the tool that ended the episode, or after its tag."""
-    opener = next((f'"{result.name}"' for result in episode.tool_results if result.is_final), OPEN)
-    ids = episode.samples[-1].ids if episode.samples else ()
-    start = bisect_left(range(len(ids)), True, key=lambda end: opener in chat.decode(ids[:end]))
+    finals = [result.name for result in episode.tool_results if result.is_final]
+    opener, start = chat.format.naming(finals[0]) if finals else OPEN, 0
+    if turn := next((turn for turn in reversed(episode.turns) if turn.sample), None):
+        # Reasoning may mention either, and is no answer.
+        tools = [{"function": {"name": name}} for name in finals]
+        reader = chat.reader(turn.messages, tools)
+        ids = episode.samples[-1].ids
+        start = bisect_left(
+            range(len(ids)),
+            True,
+            key=lambda end: opener in reader.body([*turn.forced_ids, *ids[:end]]),
+        )
     return episode.trajectory(lapses(episode), start)
 
 

@@ -9,7 +9,7 @@ import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from mtrl_jax.chat.tool_formats import Hermes
+from mtrl_jax.chat.replies.json_calls import Hermes
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.huggingface import save_params
 from mtrl_jax.model.transformer import initial_weights

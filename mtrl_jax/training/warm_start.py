@@ -40,7 +40,7 @@ def tokenize(model: Model, conversations: Sequence[Conversation]) -> list[Demons
         samples = []
         for index in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
             prompt = model.chat.encode_prompt(messages[:index], tools, written)
-            written[index] = ids = model.chat.encode_reply(messages[index])
+            written[index] = ids = model.chat.encode_reply(messages[index], messages[:index])
             if len(prompt) + len(ids) > model.window:
                 raise UserError(
                     f"Demonstration {number} has {len(prompt) + len(ids)} tokens or more, and "

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from mtrl_jax import Environment, UserError
 from mtrl_jax.algorithms.sequences import extend_turns, training_sequences
-from mtrl_jax.chat.format import TOOLS_PREAMBLE, ChatFormat
+from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, tool_call
-from mtrl_jax.chat.tool_formats import FORMATS
+from mtrl_jax.chat.template import JSON_FORMATS, TOOLS_PREAMBLE
 from mtrl_jax.envs.tools import as_tool
 from mtrl_jax.training.scratch import TEMPLATE
 
@@ -156,7 +156,7 @@ CHATS = [ChatFormat(byte_tokenizer(template)) for template in (TEMPLATE, LLAMA_L
 
 
 @given(
-    st.sampled_from(FORMATS),
+    st.sampled_from(JSON_FORMATS),
     st.lists(st.dictionaries(st.text(), JSON, max_size=3), min_size=1, max_size=3),
 )
 def test_calls_round_trip(tool_format, arguments):
@@ -167,12 +167,14 @@ def test_calls_round_trip(tool_format, arguments):
 @given(st.sampled_from(CHATS), st.lists(st.sampled_from(PIECES), max_size=8), st.booleans())
 def test_streamed_text_is_never_taken_back(chat, pieces, has_tools):
     ids = chat.tokenizer.encode("".join(pieces))
-    reply = chat.parse_reply(ids, has_tools, ["END"])
+    reader = chat.reader([], [as_tool(add).schema] * has_tools, ["END"])
+    reply = reader.message(ids)
     assert all(
         call["function"]["name"] in ("a", INVALID_CALL) for call in reply.get("tool_calls", ())
     )
     for length in range(len(ids)):
-        assert reply["content"].startswith(chat.settled_content(ids[:length], has_tools, ["END"]))
+        for field, text in reader.settled(ids[:length]).items():
+            assert reply.get(field, "").startswith(text)
 
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
@@ -184,11 +186,11 @@ CALL = '{"name": "add", "arguments": {"a": 1}}'
 @pytest.mark.parametrize(
     ("tool_format", "shape"),
     [
-        (FORMATS[0], "Adding.\n<tool_call>{}</tool_call>"),
-        (FORMATS[0], "Adding.<tool_call>{}"),
-        (FORMATS[1], "Adding.\n{}\nThat should do it."),
-        (FORMATS[1], "Adding.<|python_tag|>{}"),
-        (FORMATS[2], "Adding. <|tool_call|>{}"),
+        (JSON_FORMATS[0], "Adding.\n<tool_call>{}</tool_call>"),
+        (JSON_FORMATS[0], "Adding.<tool_call>{}"),
+        (JSON_FORMATS[1], "Adding.\n{}\nThat should do it."),
+        (JSON_FORMATS[1], "Adding.<|python_tag|>{}"),
+        (JSON_FORMATS[2], "Adding. <|tool_call|>{}"),
     ],
 )
 def test_ordinary_variations_are_still_the_call(tool_format, shape, body):
@@ -197,7 +199,8 @@ def test_ordinary_variations_are_still_the_call(tool_format, shape, body):
 
 def test_a_stop_at_the_closing_tag_keeps_the_call():
     chat = CHATS[0]
-    reply = chat.parse_reply(chat.tokenizer.encode(call_text("add", a=1)), True, ["</tool_call>"])
+    reader = chat.reader([], [as_tool(add).schema], ["</tool_call>"])
+    reply = reader.message(chat.tokenizer.encode(call_text("add", a=1)))
     assert reply["tool_calls"] == [tool_call("add", {"a": 1})]
 
 

@@ -1,39 +1,38 @@
-"""How each model family writes a tool call in its reply."""
+"""The families that write a call as one JSON object, with its name and its arguments."""
 
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, tool_call
+from mtrl_jax.chat.messages import call_arguments, invalid_call, tool_call
+from mtrl_jax.chat.replies.base import DECODER, Call, ReplyFormat, before_any
+from mtrl_jax.records import Message, ToolSchema
 
-Call = dict[str, Any]
-_DECODER = json.JSONDecoder(strict=False)  # models write line breaks in strings as they are
 _BETWEEN_CALLS = re.compile(r"(\s|[,;]|```(json)?)*")
 
 
-class ToolFormat(Protocol):
-    marker: str
-    """What a template that only describes its calls mentions."""
-    ends: Sequence[str]
-    """What closes a call, where anything does."""
+class JsonCalls(ReplyFormat):
+    def start_of_call(self, name: str) -> str:
+        whole = self.write("", [tool_call(name, {})])
+        # The opening quote or brace is left to the model, whose next token may hold it.
+        return whole.rpartition("{}" if name else '""')[0].rstrip()
 
-    def parse(self, text: str) -> tuple[str, list[Call]]:
-        """The text for the user, and the calls. A malformed call is kept, as `INVALID_CALL`."""
+    def naming(self, name: str) -> str:
+        return f'"{name}"'
 
-    def write(self, content: str, calls: Sequence[Call]) -> str: ...
+    def with_thought(self, message: Message, reasoning: str) -> Message:
+        # Not all of these templates read `reasoning_content`.
+        return message | {"content": self.write_thought(reasoning) + message["content"]}
 
-    def settled(self, text: str) -> str:
-        """The start of an unfinished reply that cannot turn out to be a call."""
 
-
-class Hermes:
-    """JSON between <tool_call> tags: Qwen, Granite 4, and models whose template knows no tools."""
+class Hermes(JsonCalls):
+    """JSON between <tool_call> tags: Qwen2 and 3, Granite 4, and templates that know no tools."""
 
     marker = "<tool_call>"
-    ends: Sequence[str] = ("</tool_call>",)
+    ends = ("</tool_call>",)
 
-    def parse(self, text: str) -> tuple[str, list[Call]]:
+    def parse(self, text: str, tools: Sequence[ToolSchema] = ()) -> tuple[str, list[Call]]:
         content, calls, (close,) = "", [], self.ends
         while self.marker in text:
             before, _, text = text.partition(self.marker)
@@ -52,17 +51,13 @@ class Hermes:
         blocks = [f"{self.marker}\n{_dump(call, 'arguments')}\n{self.ends[0]}" for call in calls]
         return "\n".join([content, *blocks] if content else blocks)
 
-    def settled(self, text: str) -> str:
-        return before_any(text, [self.marker])
 
-
-class GraniteList:
+class GraniteList(JsonCalls):
     """A JSON list after <|tool_call|>: Granite 3."""
 
     marker = "<|tool_call|>"
-    ends: Sequence[str] = ()
 
-    def parse(self, text: str) -> tuple[str, list[Call]]:
+    def parse(self, text: str, tools: Sequence[ToolSchema] = ()) -> tuple[str, list[Call]]:
         content, *bodies = text.split(self.marker)
         calls = [call for body in bodies for call in _leading_calls(body)[0] or [_call(None, body)]]
         return (content.rstrip() if calls else text), calls
@@ -71,19 +66,15 @@ class GraniteList:
         listed = ", ".join(_dump(call, "arguments") for call in calls)
         return f"{content}{self.marker}[{listed}]" if calls else content
 
-    def settled(self, text: str) -> str:
-        return before_any(text, [self.marker])
 
-
-class LlamaJson:
+class LlamaJson(JsonCalls):
     """The reply is {"name": ..., "parameters": ...}: Llama 3."""
 
     marker = "<|python_tag|>"
-    ends: Sequence[str] = ()
     _START = re.compile(r"<\|python_tag\|>|^[ \t]*(```(json)?\s*)?\[?\s*\{", re.M)
     _KEYS = re.compile(r'"(name|function)"\s*:'), re.compile(r'"(parameters|arguments)"')
 
-    def parse(self, text: str) -> tuple[str, list[Call]]:
+    def parse(self, text: str, tools: Sequence[ToolSchema] = ()) -> tuple[str, list[Call]]:
         if not (start := self._START.search(text)):
             return text, []
         body = text[start.start() :].removeprefix(self.marker)
@@ -102,18 +93,6 @@ class LlamaJson:
         return before_any(text[: line.start()] if line else text, [self.marker])
 
 
-FORMATS: Sequence[ToolFormat] = (Hermes(), LlamaJson(), GraniteList())
-
-
-def before_any(text: str, markers: Sequence[str]) -> str:
-    """`text` up to the first marker, or up to an ending that may yet grow into one."""
-    ends = [len(text)]
-    for marker in markers:
-        ends += [text.index(marker)] if marker in text else []
-        ends += [len(text) - n for n in range(1, len(marker)) if text.endswith(marker[:n])]
-    return text[: min(ends)]
-
-
 def _leading_calls(text: str) -> tuple[list[Call], str]:
     """The calls that `text` begins with, fenced or not, listed or in a row; and what follows."""
     calls: list[Call] = []
@@ -123,7 +102,7 @@ def _leading_calls(text: str) -> tuple[list[Call], str]:
         if not text.startswith(("{", "["), at):
             return calls, text[at:]
         try:
-            value, end = _DECODER.raw_decode(text, at)
+            value, end = DECODER.raw_decode(text, at)
         except (ValueError, RecursionError):
             return calls, text[at:]
         listed = value if isinstance(value, list) else [value]
@@ -141,7 +120,7 @@ def _call(value: Any, written: str) -> Call:
             arguments = call_arguments({"function": {"arguments": arguments}})
         if isinstance(arguments, dict):
             return tool_call(value["name"], arguments)
-    return tool_call(INVALID_CALL, {"text": written.strip()})
+    return invalid_call(written)
 
 
 def _dump(call: Call, arguments_key: str) -> str:

@@ -1,0 +1,1 @@
+"""How each model family writes a whole reply: its reasoning, its calls and its end."""
