@@ -43,7 +43,8 @@ class XmlCalls(ReplyFormat):
         return "\n\n".join(filter(None, (content.strip(), blocks)))
 
     def start_of_call(self, name: str) -> str:
-        return f"{self.marker}\n" + (f"{self.naming(name)}\n" if name else "<function=")
+        # The equals sign is left to the model, whose next token may hold it.
+        return f"{self.marker}\n" + (f"{self.naming(name)}\n" if name else "<function")
 
     def naming(self, name: str) -> str:
         return f"<function={name}>"
