@@ -1,4 +1,4 @@
-"""Run by test_families.py on four CPU devices: a sharded training step, and its exports.
+"""Run by test_architectures.py on four CPU devices: a sharded training step, and its exports.
 
 python sharded_family.py MODEL LORA_RANK
 """
