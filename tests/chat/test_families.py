@@ -123,6 +123,10 @@ def test_granite_3s_template_only_describes_its_calls():
     for index, sample in zip((2, 5), samples, strict=False):
         messages[index] = reply(chat.decode(sample.ids))
     assert samples[-1].prompt_ids == own_ids(chat, messages[:-1], TOOLS)
+    listed[0]["arguments"]["text"] = "a <tool_call> b"
+    as_sampled = chat.tokenizer.encode(f"<tool_call>{json.dumps(listed)}<|end_of_text|>")
+    (call,) = chat.reader([], TOOLS).message(as_sampled)["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == listed[0]["arguments"]
 
 
 # As the models write them, which is not always as their templates do.

@@ -56,15 +56,26 @@ class GraniteList(JsonCalls):
     """A JSON list after <|tool_call|>: Granite 3."""
 
     marker = "<|tool_call|>"
+    _AS_TEXT = "<tool_call>"
+    """What Granite 3.1 writes, whatever its template says."""
+    _START = re.compile(f"{re.escape(marker)}|{_AS_TEXT}")
 
     def parse(self, text: str, tools: Sequence[ToolSchema] = ()) -> tuple[str, list[Call]]:
-        content, *bodies = text.split(self.marker)
-        calls = [call for body in bodies for call in _leading_calls(body)[0] or [_call(None, body)]]
+        content, *bodies = self._START.split(text, maxsplit=1)
+        calls: list[Call] = []
+        while bodies:
+            # Decoding first lets a string argument hold a marker.
+            found, rest = _leading_calls(bodies[0])
+            broken, *bodies = self._START.split(rest, maxsplit=1)
+            calls += found or [_call(None, broken)]
         return (content.rstrip() if calls else text), calls
 
     def write(self, content: str, calls: Sequence[Call]) -> str:
         listed = ", ".join(_dump(call, "arguments") for call in calls)
         return f"{content}{self.marker}[{listed}]" if calls else content
+
+    def settled(self, text: str) -> str:
+        return before_any(text, [self.marker, self._AS_TEXT])
 
 
 class LlamaJson(JsonCalls):
