@@ -7,7 +7,7 @@ but on a CPU it computes every expert for every token.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,23 @@ from mtrl_jax.model.families import Experts
 from mtrl_jax.model.placement import AXIS
 from mtrl_jax.model.precision import linear
 
-SMALLEST_TILE, LARGEST_TILE = 8, 512
+SMALLEST_TILE, LARGEST_TILE = 16, 512
 
-Bank = dict[str, Array]
-"""`gate_up_proj` [experts, 2 * inner, width], `down_proj` [experts, width, inner], any biases."""
+
+class Bank(NamedTuple):
+    """One layer's experts, within a stack of layers.
+
+    A scan would copy each layer's experts out of the stack, which takes far longer than running the
+    few that are chosen.
+    """
+
+    weights: Any
+    """By name, each [layers, experts, ...]: `gate_up_proj`, `down_proj`, and any biases."""
+    layer: Any
+
+    @property
+    def size(self) -> int:
+        return self.weights["down_proj"].shape[1]
 
 
 def route(experts: Experts, scores: Array) -> tuple[Array, Array]:
@@ -38,22 +51,22 @@ def mix_experts(config: ModelConfig, bank: Bank, x: Array, choices: Array, share
     When sharded, each device runs the experts that it holds.
     """
     devices = jax.sharding.get_abstract_mesh().shape.get(AXIS, 1)
-    if devices == 1 or len(bank["down_proj"]) % devices:
+    if devices == 1 or bank.size % devices:
         return _mix(config, bank, x, choices, shares)
 
     def on_device(bank: Bank, x: Array, choices: Array, shares: Array) -> Array:
-        first = jax.lax.axis_index(AXIS) * len(bank["down_proj"])
+        first = jax.lax.axis_index(AXIS) * bank.size
         return _mix(config, bank, x, choices - first, shares)[None]
 
     split, whole = PartitionSpec(AXIS), PartitionSpec()
-    specs = split, whole, whole, whole
+    specs = Bank(PartitionSpec(None, AXIS), whole), whole, whole, whole
     spread = jax.shard_map(on_device, in_specs=specs, out_specs=split, check_vma=False)
     return spread(bank, x, choices, shares).sum(0)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mix(config: ModelConfig, bank: Bank, x: Array, choices: Array, shares: Array) -> Array:
-    def add(total: Array, _: Array, weights: Bank, picks: tuple[Array, Array]) -> Array:
+    def add(total: Array, _: Array, weights: dict[str, Array], picks: tuple[Array, Array]) -> Array:
         outputs = _run_expert(config, weights, _take(x, picks[0]), _take(shares, picks))
         return total.at[picks[0]].add(outputs, mode="drop")
 
@@ -63,9 +76,11 @@ def _mix(config: ModelConfig, bank: Bank, x: Array, choices: Array, shares: Arra
 def _mix_backward(config: ModelConfig, saved: Any, cotangent: Array) -> tuple[Any, ...]:
     """A loop of unknown length cannot be reversed, so this one differentiates tile by tile."""
     bank, x, choices, shares = saved
-    trained = {} if config.lora_rank else bank
+    trained = {} if config.lora_rank else bank.weights
 
-    def add(totals: Any, expert: Array, weights: Bank, picks: tuple[Array, Array]) -> Any:
+    def add(
+        totals: Any, expert: Array, weights: dict[str, Array], picks: tuple[Array, Array]
+    ) -> Any:
         _, pull_back = jax.vjp(
             lambda own, *inputs: _run_expert(config, weights | own, *inputs),
             {name: weights[name] for name in trained},
@@ -74,14 +89,14 @@ def _mix_backward(config: ModelConfig, saved: Any, cotangent: Array) -> tuple[An
         )
         d_weights, d_x, d_shares = pull_back(_take(cotangent, picks[0]))
         return (
-            {name: totals[0][name].at[expert].add(d_weights[name]) for name in trained},
+            {name: totals[0][name].at[bank.layer, expert].add(d_weights[name]) for name in trained},
             totals[1].at[picks[0]].add(d_x, mode="drop"),
             totals[2].at[picks].set(d_shares, mode="drop"),
         )
 
     zeros = jax.tree.map(jnp.zeros_like, (trained, x, shares))
     d_bank, d_x, d_shares = _over_tiles(config, bank, choices, add, zeros)
-    return d_bank or None, d_x, None, d_shares
+    return Bank(d_bank or None, None), d_x, None, d_shares
 
 
 _mix.defvjp(lambda config, *inputs: (_mix(config, *inputs), inputs), _mix_backward)
@@ -97,22 +112,22 @@ def _over_tiles(
     assert config.experts
     # Half of an average expert's load, so that about a fifth of the rows are padding.
     half_load = 1 << max(choices.size // config.experts.count // 2, 1).bit_length() - 1
-    tile = min(max(half_load, SMALLEST_TILE), LARGEST_TILE)
+    tile = min(max(half_load, SMALLEST_TILE), LARGEST_TILE, len(choices))
     order = jnp.argsort(choices.ravel())
-    bounds = (choices.ravel() < jnp.arange(len(bank["down_proj"]) + 1)[:, None]).sum(1)
+    bounds = (choices.ravel() < jnp.arange(bank.size + 1)[:, None]).sum(1)
     tiles_before = jnp.cumulative_sum(-(-jnp.diff(bounds) // tile), include_initial=True)
 
     def visit(number: Array, totals: Any) -> Any:
         expert = (tiles_before <= number).sum() - 1
         places = bounds[expert] + (number - tiles_before[expert]) * tile + jnp.arange(tile)
         picks = jnp.where(places < bounds[expert + 1], _take(order, places), choices.size)
-        weights = {name: stack[expert] for name, stack in bank.items()}
+        weights = {name: stack[bank.layer, expert] for name, stack in bank.weights.items()}
         return add(totals, expert, weights, jnp.divmod(picks, choices.shape[1]))
 
     return jax.lax.fori_loop(0, tiles_before[-1], visit, totals)
 
 
-def _run_expert(config: ModelConfig, weights: Bank, x: Array, shares: Array) -> Array:
+def _run_expert(config: ModelConfig, weights: dict[str, Array], x: Array, shares: Array) -> Array:
     assert config.experts
     inner = linear(x, weights["gate_up_proj"], config.dtype) + weights.get("gate_up_proj_bias", 0)
     if config.experts.clamp:

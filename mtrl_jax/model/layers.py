@@ -10,7 +10,7 @@ from jax import Array
 
 from mtrl_jax.model.attention import Attending
 from mtrl_jax.model.config import Attention, Mixer, ModelConfig, Recurrence
-from mtrl_jax.model.experts import mix_experts, route
+from mtrl_jax.model.experts import Bank, mix_experts, route
 from mtrl_jax.model.families import FUSED_MLP, MLP, Experts
 from mtrl_jax.model.precision import linear, saved_for_backward
 from mtrl_jax.model.recurrence import Recurring
@@ -84,12 +84,13 @@ class Mixture(nn.Module):
     experts: Experts
 
     @nn.compact
-    def __call__(self, x: Array, scores: Array) -> Array:
+    def __call__(self, x: Array, scores: Array, frozen: Bank | None) -> Array:
         experts, width = self.experts, self.config.width
         shapes = {"gate_up_proj": (2 * experts.width, width), "down_proj": (width, experts.width)}
         if experts.clamp:
             shapes |= {f"{name}_bias": shape[:1] for name, shape in shapes.items()}  # type: ignore
-        bank = {name: self.param(name, NORMAL, (experts.count, *shapes[name])) for name in shapes}
+        own = {name: self.param(name, NORMAL, (experts.count, *shapes[name])) for name in shapes}
+        bank = frozen or Bank({name: own[name][None] for name in own}, 0)
         return mix_experts(self.config, bank, x, *route(experts, scores))
 
 
@@ -100,7 +101,7 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, state: Any, layer_input: Any, rotation: Any
+        self, x: Array, state: Any, layer_input: Any, rotation: Any, frozen: Bank | None
     ) -> tuple[Array, Any, Any]:
         config, family = self.config, self.config.family
         normed = self._norm("input_layernorm", x)
@@ -113,10 +114,10 @@ class Layer(nn.Module):
         x = saved_for_backward(x + mixed * config.residual_scale, "float32")
 
         if family.output_norms:
-            fed = self._feed_forward(self._norm("pre_feedforward_layernorm", x))
+            fed = self._feed_forward(self._norm("pre_feedforward_layernorm", x), frozen)
             fed = self._norm("post_feedforward_layernorm", self._saved(fed))
         else:
-            fed = self._feed_forward(self._norm("post_attention_layernorm", x))
+            fed = self._feed_forward(self._norm("post_attention_layernorm", x), frozen)
         x += fed * config.residual_scale
         if family.layer_scalar:
             x *= jax.lax.stop_gradient(self.param("layer_scalar", nn.initializers.ones, (1,)))
@@ -168,12 +169,12 @@ class Layer(nn.Module):
         gated = Norm(self.config, has_offset=False, name="norm")(recalled).reshape(gates.shape)
         return self._project("out_proj", gated * gates, self.config.width), state, output
 
-    def _feed_forward(self, x: Array) -> Array:
+    def _feed_forward(self, x: Array, frozen: Bank | None) -> Array:
         config, experts = self.config, self.config.experts
         if not experts:
             return self._mlp(x)
         scores = Gate(config, experts.count, name="router")(x)
-        routed = Mixture(config, experts, name="experts")(x, scores)
+        routed = Mixture(config, experts, name="experts")(x, scores, frozen)
         if not config.mlp_width:
             return routed
         if not config.family.output_gates:

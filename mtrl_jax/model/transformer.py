@@ -6,7 +6,9 @@ and a scan runs one period of their pattern at a time.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import groupby
+from operator import getitem
 from typing import Any
 
 import chex
@@ -15,7 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mtrl_jax.model.config import Attention, Mixer, ModelConfig
+from mtrl_jax.model.config import Attention, Mixer, ModelConfig, Stack
+from mtrl_jax.model.experts import Bank
 from mtrl_jax.model.layers import NORMAL, Layer, Mix, Norm
 from mtrl_jax.model.precision import SAVED, saved_for_backward
 
@@ -33,7 +36,7 @@ class Period(nn.Module):
 
     @nn.compact
     def __call__(
-        self, carry: tuple[Array, ByStack], layer_inputs: ByStack, rotations: ByStack
+        self, carry: tuple[Array, ByStack], layer_inputs: ByStack, number: Array, shared: ByStack
     ) -> tuple[tuple[Array, ByStack], ByStack]:
         x, states, outputs, is_alone = carry[0], list(carry[1]), [], len(self.mixers) == 1
         policy = None if self.config.remat else jax.checkpoint_policies.save_only_these_names(SAVED)
@@ -42,9 +45,9 @@ class Period(nn.Module):
             layer = remade(self.config, mixer, self.mix, name=str(index))
             if is_alone:
                 nn.share_scope(self, layer)
-            x, states[index], output = layer(
-                x, states[index], layer_inputs[index], rotations[index]
-            )
+            rotation, experts = shared[index]
+            inputs = layer_inputs[index], rotation, experts and Bank(experts, number)
+            x, states[index], output = layer(x, states[index], *inputs)
             outputs.append(output)
         return (x, states), outputs
 
@@ -76,19 +79,26 @@ class Transformer(nn.Module):
         for name, group in groupby(config.stacks, lambda stack: stack.path[0]):
             stacks = list(group)
             own, mixers = slice(len(outputs), len(outputs) + len(stacks)), [s.mixer for s in stacks]
-            rotations = [m.rope.at(positions) if isinstance(m, Attention) else None for m in mixers]
+            numbers = jnp.arange(len(stacks[0].layers))
+            shared = [self._shared(stack, positions) for stack in stacks]
             periods = nn.scan(
                 Period,
                 variable_axes={"params": 0, "lora": 0},
                 split_rngs={"params": True},
-                in_axes=(0, nn.broadcast),
-                length=len(stacks[0].layers),
+                in_axes=(0, 0, nn.broadcast),
                 check_constancy_invariants=False,
             )(config, tuple(mixers), mix, name=name)
-            (x, states[own]), more = periods((x, states[own]), layer_inputs[own], rotations)
+            (x, states[own]), more = periods((x, states[own]), layer_inputs[own], numbers, shared)
             outputs += more
         # Scaling the hidden states scales the logits, at a small part of the cost.
         return Norm(config, name="norm")(x) * config.logit_scale, states, outputs
+
+    def _shared(self, stack: Stack, positions: Array) -> tuple[Any, Any]:
+        """What all of a stack's layers are given whole: the rotation, and frozen experts."""
+        rotation = stack.mixer.rope.at(positions) if isinstance(stack.mixer, Attention) else None
+        if not (self.config.experts and self.config.lora_rank) or self.is_initializing():
+            return rotation, None
+        return rotation, reduce(getitem, (*stack.path, "experts"), self.variables["params"])
 
 
 def forward(config: ModelConfig, weights: Weights, *inputs: Any) -> Any:

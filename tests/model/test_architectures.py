@@ -135,6 +135,10 @@ def test_mxfp4():
     assert values[0, [0, 1, 32, 33]].tolist() == [0.5, -6, -0.25, 0.75]
 
 
+def alone(weights):
+    return experts.Bank({name: own[None] for name, own in weights.items()}, 0)
+
+
 @settings(max_examples=15)
 @given(st.integers(0, 10**6), st.sampled_from([0.01, 1, 100]))
 def test_experts_get_all_their_tokens_however_uneven_the_routes(seed, skew):
@@ -146,7 +150,7 @@ def test_experts_get_all_their_tokens_however_uneven_the_routes(seed, skew):
     gate, up = np.split(np.einsum("tkoi,ti->tko", bank["gate_up_proj"][choices], x), 2, axis=-1)
     inner = gate / (1 + np.exp(-gate)) * up
     expected = np.einsum("tkoi,tki,tk->to", bank["down_proj"][choices], inner, shares)
-    mixed = jax.jit(experts.mix_experts, static_argnums=0)(config, bank, x, choices, shares)
+    mixed = jax.jit(experts.mix_experts, static_argnums=0)(config, alone(bank), x, choices, shares)
     assert np.abs(mixed - expected).max() < 1e-4
 
 
@@ -156,7 +160,7 @@ def test_an_expert_is_computed_only_for_its_own_tokens(monkeypatch):
     monkeypatch.setattr(experts, "_run_expert", lambda _, __, x, ___: rows.append(len(x)) or x)
     with jax.disable_jit():
         routes = experts.route(config.experts, rng.normal(size=(256, 8)))
-        experts.mix_experts(config, bank, jax.numpy.ones((256, 32)), *routes)
+        experts.mix_experts(config, alone(bank), jax.numpy.ones((256, 32)), *routes)
     assert 2 * 256 <= sum(rows) < 1.4 * 2 * 256
 
 

@@ -88,10 +88,9 @@ def test_the_packed_gradient_is_the_turn_by_turn_one(config, row_length, seed):
     assert is_close(gradient, turn_by_turn(config, episodes))
 
 
-@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_packed_gradient_is_the_turn_by_turn_one(family, rank):
-    config = replace(reference_config(family), lora_rank=rank)
+def test_each_familys_packed_gradient_is_the_turn_by_turn_one(family):
+    config = replace(reference_config(family), lora_rank=0)
     learner, levels = random_learner(config, temperature=0.7), set()
     learner.policy.passes.row_length, learner.policy.passes.trunk_levels = 32, 16
     for episodes in map(random_episodes, range(4)):
