@@ -1,6 +1,8 @@
 """A model folder with random weights, to time a shape whose weights are not at hand.
 
-python experiments/random_model.py (smollm2 | qwen3-4b) TOKENIZER_FOLDER OUT
+python experiments/random_model.py (smollm2 | qwen3-4b | ...) TOKENIZER_FOLDER OUT
+
+The three largest shapes are typed in, and were not read from the models' own configs.
 """
 
 import json
