@@ -70,7 +70,7 @@ def test_llama3_rope_in_both_layouts():
     old = read_config(LLAMA | {"head_dim": 64, "rope_theta": 500000, "rope_scaling": scaling})
     new = read_config(LLAMA | {"head_dim": 64, "rope_parameters": scaling | {"rope_theta": 500000}})
     assert old == new
-    assert new.rope_frequencies[-1] == pytest.approx(9.418e-8, rel=1e-4)
+    assert new.stacks[0].mixer.rope.frequencies[-1] == pytest.approx(9.418e-8, rel=1e-4)
 
 
 @pytest.mark.parametrize(
