@@ -68,12 +68,14 @@ def test_a_sharded_step_and_its_exports_agree_with_transformers(tmp_path, name, 
     trained = [(k, w) for k, w in start.named_parameters() if "lora_B" in k or not rank]
     for _, weight in trained:
         weight.requires_grad_().data *= not rank
+    start.get_input_embeddings().padding_idx = None  # or that token would get no gradient
     episodes = torch.tensor(ours["episodes"])
     logprobs = start(episodes, use_cache=False).logits[:, -13:-1, :count].log_softmax(-1)
     (-float(ours["weight"]) * logprobs.gather(2, episodes[:, -12:, None]).sum()).backward()
     for key, weight in trained:
         own = moved.get_parameter(key)
-        assert torch.allclose(own, (weight + weight.grad)[: len(own)], atol=1e-4), key
+        error = (own - (weight + weight.grad)[: len(own)]).abs().max()
+        assert error < 1e-3 * weight.grad.abs().max() + 1e-6, key
 
 
 @pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "qwen3_5_moe", "gemma4"])
