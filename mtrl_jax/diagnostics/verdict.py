@@ -26,7 +26,7 @@ def is_no_better(success: float, constant: float | None) -> bool:
 
 def verdict(rows: Sequence[Metrics]) -> str:
     if not (scored := [row for row in rows if "val/success_rate" in row]):
-        return "No held-out task was scored, so nothing shows whether the policy improved."
+        return "No held-out task was scored for success, so no verdict can be given."
     first, last = scored[0], scored[-1]
     success, tasks = last["val/success_rate"], last.get("val/reward/num_prompts", 1)
     low, high = bounds = interval(success * tasks, tasks)

@@ -18,6 +18,7 @@ from jax import Array
 
 from mtrl_jax.model.config import Recurrence
 from mtrl_jax.model.precision import product
+from mtrl_jax.model.triangular import solve_lower
 
 State = dict[str, Array]
 """All that later tokens need: the `memory`, and the `tail` of the convolution's inputs."""
@@ -69,11 +70,7 @@ def recur(
         return since_start * product("hik,hkv->hiv", probes, memory, "float32"), between * overlaps
 
     recalled, weights = read(keys)
-    updates = strengths * (values - recalled)
-    if tokens > 1:
-        updates = jax.lax.linalg.triangular_solve(
-            strengths * weights, updates, left_side=True, lower=True, unit_diagonal=True
-        )
+    updates = solve_lower(strengths * weights, strengths * (values - recalled))
     recalled, weights = read(queries)
     outputs = recalled + product("hij,hjv->hiv", weights, updates, "float32")
     written = product("hjk,hjv->hkv", keys * between[:, branches.last, :, None], updates, "float32")

@@ -41,6 +41,8 @@ def open_tensors(folder: Path) -> Iterator[Readers]:
 
 def save_file_of(tensors: NamedTensors, path: Path) -> None:
     save_file({name: np.ascontiguousarray(own) for name, own in tensors}, path, {"format": "pt"})
+    # safetensors lets only the owner read, which would lock out a server under another user.
+    path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def save_tensors(folder: Path, tensors: NamedTensors) -> None:

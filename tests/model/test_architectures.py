@@ -1,6 +1,7 @@
 """Each family against transformers and PEFT, and the pieces that only some families have."""
 
 import json
+from functools import partial
 
 import jax
 import numpy as np
@@ -26,6 +27,7 @@ from mtrl_jax.model.config import Recurrence, read_config
 from mtrl_jax.model.families import FAMILIES, MULTIMODAL
 from mtrl_jax.model.huggingface import unpack_mxfp4
 from mtrl_jax.model.recurrence import Branches, Recurring, recur, state_shapes
+from mtrl_jax.model.triangular import solve_lower
 
 TOKEN_COUNT = 260
 
@@ -85,6 +87,7 @@ def test_a_merged_export_in_shards_holds_the_base_and_the_adapter(tmp_path, monk
     policy = policy.with_weights(jax.tree.map(lambda own: own * 0 + 0.5, policy.trainable))
     merged = open_policy(policy.save("merged", merge=True), 0)
     assert len(tensor_files.shard_names(tmp_path / "merged")) > 1
+    assert len({file.stat().st_mode for file in (tmp_path / "merged").iterdir()}) == 1
     added = flat(merged.weights["params"]) - flat(policy.weights["params"])
     assert set(added.round(5)) == {0, 1.5}
 
@@ -174,3 +177,18 @@ def test_a_long_row_that_forgets_fast_and_then_slowly_keeps_its_precision():
     state = {name: np.zeros(shape, np.float32) for name, shape in state_shapes(mixer).items()}
     outputs, _ = jax.jit(recur, static_argnums=0)(mixer, inputs, state, Branches.chain(length, 0))
     assert np.abs(outputs - textbook_recurrence(mixer, *inputs)).max() < 2e-5
+
+
+@pytest.mark.parametrize("length", [1, 48, 96])
+def test_the_triangular_solve_and_its_gradient_need_no_lapack(length):
+    rng = np.random.default_rng(length)
+    matrix = rng.normal(0, 0.1, (2, length, length)).astype(np.float32)
+    right, probe = rng.normal(size=(2, 2, length, 3)).astype(np.float32)
+
+    def scored(solve):
+        return jax.jit(jax.value_and_grad(lambda *x: (solve(*x) * probe).sum(), (0, 1)))
+
+    library = partial(jax.scipy.linalg.solve_triangular, lower=True, unit_diagonal=True)
+    ours, theirs = (flat(scored(solve)(matrix, right)) for solve in (solve_lower, library))
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    assert "lapack" not in scored(solve_lower).lower(matrix, right).as_text()
