@@ -112,7 +112,7 @@ def show_check(result: Result) -> None:
     lines += [
         [name, _number(p["reward_mean"]), _percent(p["success_rate"])] for name, p in played.items()
     ]
-    out.table(_table(["policy", "reward", "success"], lines))
+    out.table(_table(["policy (on a sample of tasks, unless stated)", "reward", "success"], lines))
     if foothold := result.get("foothold"):
         out.say(
             "Foothold:  {verdict}. Of {tasks} tasks, the model solved {solved} at least once, and "
