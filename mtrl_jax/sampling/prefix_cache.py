@@ -64,9 +64,10 @@ class PrefixCache:
         idle = min(int((ranked <= self._clock - 1).sum()), len(stored) // 4)
         expired = worth <= ranked[max(wanted - self.free, idle) - 1]
         self._last_used[expired] = 0
-        self._free += stored[expired[stored]].tolist()
+        freed = stored[expired[stored]]
+        self._free += freed.tolist()
         self._children = {key: slot for key, slot in self._children.items() if not expired[slot]}
-        return stored[expired[stored]]
+        return freed
 
 
 def tip(path: np.ndarray) -> int:
