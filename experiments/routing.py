@@ -48,7 +48,7 @@ def measure(name, dtype):
     config, tasks = policy.model.config, load_environment("refund").all_tasks[:TICKETS]
     prompts = [policy.encode([{"role": "user", "content": task.prompt}]) for task in tasks]
     requests = [Request(prompt, Sampling(TOKENS), seed) for seed, prompt in enumerate(prompts)]
-    shapes = CPU_SHAPES._replace(tiles={16: 16, 256: 32})
+    shapes = CPU_SHAPES._replace(sizes=(16, 256))
     decoder, by_slot = WatchedDecoder(config, (), 4096, policy.model.placement, shapes), {}
     decoder.load(policy.weights, 0)
     while waiting := [request for request in requests if not request.done]:

@@ -19,6 +19,7 @@ from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.sampling import decoder
+from mtrl_jax.sampling.rounds import Tier
 from mtrl_jax.sampling.sampler import BatchingSampler
 
 
@@ -54,7 +55,9 @@ def load_in_all_lanes_at_once(sampler, weights):
 
 
 def few_shapes(set_attribute):
-    set_attribute(decoder, "CPU_SHAPES", decoder.Shapes({16: 16}, 256))
+    set_attribute(
+        decoder, "CPU_SHAPES", decoder.Shapes((16,), [Tier(8, 2, [(1, 64)]), Tier(1, 1, [(8, 32)])])
+    )
     set_attribute(decoder, "DRAW_SIZES", (16,))
 
 

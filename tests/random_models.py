@@ -133,9 +133,9 @@ def plain_logits(config, weights, tokens):
 
     def mix(mixer, inputs, *_):
         textbook = textbook_attention if isinstance(mixer, Attention) else textbook_recurrence
-        return textbook(mixer, *inputs), None, None
+        return textbook(mixer, *inputs), None
 
-    hidden, _, _ = forward(config, weights, tokens, jnp.arange(len(tokens)), mix)
+    hidden, _ = forward(config, weights, tokens, jnp.arange(len(tokens)), mix)
     logits = (hidden @ output_embedding(config, weights).T)[:, : config.token_count]
     return config.logit_cap * jnp.tanh(logits / config.logit_cap) if config.logit_cap else logits
 

@@ -63,6 +63,9 @@ class Stack:
     mixer: Mixer
     layers: range
 
+    def rotation(self, positions: Any) -> Any:
+        return self.mixer.rope.at(positions) if isinstance(self.mixer, Attention) else None
+
 
 @dataclass(frozen=True)
 class ModelConfig:

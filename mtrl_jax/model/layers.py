@@ -16,11 +16,10 @@ from mtrl_jax.model.precision import linear, saved_for_backward
 from mtrl_jax.model.recurrence import Recurring
 from mtrl_jax.model.rope import rotate
 
-Mix = Callable[[Any, Any, Any, Any], tuple[Array, Any, Any]]
-"""(mixer, `Attending` or `Recurring`, state, layer input) -> (outputs, state, layer output).
+Mix = Callable[[Any, Any, Any], tuple[Array, Any]]
+"""(mixer, `Attending` or `Recurring`, layer input) -> (outputs, layer output).
 
-Outputs are [tokens, heads, size]. The state passes from layer to layer of a stack, and layer inputs
-and outputs are stacked along their first axis.
+Outputs are [tokens, heads, size]. A stack's layer inputs and outputs lie along their first axis.
 """
 
 NORMAL, ZEROS = nn.initializers.normal(0.02), nn.initializers.zeros
@@ -101,14 +100,14 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, state: Any, layer_input: Any, rotation: Any, frozen: Bank | None
-    ) -> tuple[Array, Any, Any]:
+        self, x: Array, layer_input: Any, rotation: Any, frozen: Bank | None
+    ) -> tuple[Array, Any]:
         config, family = self.config, self.config.family
         normed = self._norm("input_layernorm", x)
         if isinstance(self.mixer, Attention):
-            mixed, state, output = self._attention(self.mixer, normed, state, layer_input, rotation)
+            mixed, output = self._attention(self.mixer, normed, layer_input, rotation)
         else:
-            mixed, state, output = self._recurrence(self.mixer, normed, state, layer_input)
+            mixed, output = self._recurrence(self.mixer, normed, layer_input)
         if family.output_norms:
             mixed = self._norm("post_attention_layernorm", self._saved(mixed))
         x = saved_for_backward(x + mixed * config.residual_scale, "float32")
@@ -121,11 +120,11 @@ class Layer(nn.Module):
         x += fed * config.residual_scale
         if family.layer_scalar:
             x *= jax.lax.stop_gradient(self.param("layer_scalar", nn.initializers.ones, (1,)))
-        return x, state, output
+        return x, output
 
     def _attention(
-        self, mixer: Attention, x: Array, state: Any, layer_input: Any, rotation: Any
-    ) -> tuple[Array, Any, Any]:
+        self, mixer: Attention, x: Array, layer_input: Any, rotation: Any
+    ) -> tuple[Array, Any]:
         family = self.config.family
 
         def heads(name: str, count: int, parts: int = 1) -> Array:
@@ -147,15 +146,13 @@ class Layer(nn.Module):
             kv=jnp.stack([rotate(keys, *rotation), values], axis=1),
             sinks=self.param("sinks", ZEROS, (mixer.heads,)) if family.sinks else None,
         )
-        attended, state, output = self.mix(mixer, inputs, state, layer_input)
+        attended, output = self.mix(mixer, inputs, layer_input)
         if family.output_gates:
             attended *= nn.sigmoid(gates)
         flat = attended.reshape(len(x), -1)
-        return self._project("o_proj", flat, self.config.width), state, output
+        return self._project("o_proj", flat, self.config.width), output
 
-    def _recurrence(
-        self, mixer: Recurrence, x: Array, state: Any, layer_input: Any
-    ) -> tuple[Array, Any, Any]:
+    def _recurrence(self, mixer: Recurrence, x: Array, layer_input: Any) -> tuple[Array, Any]:
         heads = mixer.value_heads
         steps = self._project("in_proj_a", x, heads) + self.param("dt_bias", ZEROS, (heads,))
         inputs = Recurring(
@@ -164,10 +161,10 @@ class Layer(nn.Module):
             log_decays=-jnp.exp(self.param("A_log", ZEROS, (heads,))) * nn.softplus(steps),
             kernel=self.param("conv1d", NORMAL, (mixer.channels, 1, mixer.taps))[:, 0],
         )
-        recalled, state, output = self.mix(mixer, inputs, state, layer_input)
+        recalled, output = self.mix(mixer, inputs, layer_input)
         gates = nn.silu(self._saved(self._project("in_proj_z", x, heads * mixer.value_size)))
         gated = Norm(self.config, has_offset=False, name="norm")(recalled).reshape(gates.shape)
-        return self._project("out_proj", gated * gates, self.config.width), state, output
+        return self._project("out_proj", gated * gates, self.config.width), output
 
     def _feed_forward(self, x: Array, frozen: Bank | None) -> Array:
         config, experts = self.config, self.config.experts
@@ -198,6 +195,13 @@ class Layer(nn.Module):
 
     def _saved(self, x: Array) -> Array:
         return saved_for_backward(x, self.config.dtype)
+
+
+def mix_nothing(mixer: Mixer, inputs: Any, _: None) -> tuple[Array, None]:
+    """A `Mix` whose outputs only have the right shape."""
+    if isinstance(mixer, Attention):
+        return inputs.queries, None
+    return jnp.zeros((len(inputs.qkv), mixer.value_heads, mixer.value_size)), None
 
 
 def _normalise(config: ModelConfig, x: Array) -> Array:

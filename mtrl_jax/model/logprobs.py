@@ -79,17 +79,21 @@ def draw_tokens(
     """
     chex.assert_shape([greedy, top_p], logits.shape[:1])
     chex.assert_shape(uniforms, (len(rows), 2))
-    logprobs = jax.nn.log_softmax(logits)
-    probs = jax.lax.cond((top_p < 1).any(), _keep_nucleus, lambda p, _: p, jnp.exp(logprobs), top_p)
-    blocks = jnp.pad(probs, ((0, 0), (0, -probs.shape[1] % DRAW_BLOCK)))
-    blocks = blocks.reshape(len(probs), -1, DRAW_BLOCK)
-    block = _pick(blocks.sum(-1)[rows], uniforms[:, 0])
-    drawn = block * DRAW_BLOCK + _pick(blocks[rows, block], uniforms[:, 1])
-    best = jax.lax.cond(
-        greedy.any(), lambda: logits.argmax(-1), lambda: jnp.zeros(len(logits), jnp.int32)
+    shifted = logits - logits.max(-1, keepdims=True)
+    weights = jnp.exp(shifted)
+    total = weights.sum(-1)
+    least = jax.lax.cond((top_p < 1).any(), _nucleus_edge, lambda _, p: 0 * p, weights, top_p)
+    kept = jnp.where(
+        greedy[:, None], shifted == 0, jnp.where(weights >= least[:, None], weights, 0)
     )
-    tokens = jnp.where(greedy[rows], best[rows], drawn)
-    return tokens, logprobs[rows, tokens], _entropy(logprobs)[rows]
+    blocks = jnp.pad(kept, ((0, 0), (0, -kept.shape[1] % DRAW_BLOCK)))
+    blocks = blocks.reshape(len(kept), -1, DRAW_BLOCK)
+    # A uniform of 0 picks the first token that has any weight.
+    uniforms = jnp.where(greedy[rows, None], 0, uniforms)
+    block = _pick(blocks.sum(-1)[rows], uniforms[:, 0])
+    tokens = block * DRAW_BLOCK + _pick(blocks[rows, block], uniforms[:, 1])
+    entropies = jnp.log(total) - (weights * shifted).sum(-1) / total
+    return tokens, shifted[rows, tokens] - jnp.log(total)[rows], entropies[rows]
 
 
 def _entropy(logprobs: Array) -> Array:
@@ -103,7 +107,8 @@ def _pick(weights: Array, uniforms: Array) -> Array:
     return jnp.where(passed.any(-1), passed.argmax(-1), weights.argmax(-1))
 
 
-def _keep_nucleus(probs: Array, top_p: Array) -> Array:
-    ranked = -jnp.sort(-probs, axis=-1)
-    inside = (jnp.cumsum(ranked, axis=-1) - ranked < top_p[:, None]) | (top_p[:, None] >= 1)
-    return jnp.where(probs >= ranked.min(-1, where=inside, initial=1.0, keepdims=True), probs, 0.0)
+def _nucleus_edge(weights: Array, top_p: Array) -> Array:
+    """The least weight that top-p keeps in each row, whose greatest is 1."""
+    ranked = -jnp.sort(-weights, axis=-1)
+    before = (jnp.cumsum(ranked, axis=-1) - ranked) / ranked.sum(-1, keepdims=True)
+    return ranked.min(-1, where=(before < top_p[:, None]) | (top_p[:, None] >= 1), initial=1.0)

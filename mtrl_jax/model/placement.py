@@ -21,8 +21,8 @@ AXIS = "devices"
 _SPLITS_OUTPUTS = QKV | RECURRENT_INPUTS | {"gate_proj", "up_proj", "input_linear"}
 _SPLITS_OUTPUTS |= {"embed_tokens", "lm_head"}
 _SPLITS_INPUTS = {"o_proj", "out_proj", "down_proj", "output_linear"}
-_HEADS_AXES = {"kv": -2, "memory": -3}
-"""Of what layers keep about earlier tokens."""
+_HEADS_AXES = {"kv": -2, "memory": -3, "keys": -2, "values": -2, "by_head": -3}
+"""Of what layers keep about earlier tokens, and what passes between the sampler's stages."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
 
 
@@ -78,6 +78,20 @@ class Placement:
             return [tree]
         shardings = [self.lane(index).sharding((), ()) for index in range(self.lanes)]
         return [jax.tree.map(partial(_reassemble, sharding=own), tree) for own in shardings]
+
+    def unstack(self, stacked: Any) -> list[tuple[Any, Any]]:
+        """For each entry along the arrays' first axis: a stack that holds it, and its place there.
+
+        Nothing is copied. A CPU would copy an entry each time that a program takes it out of a
+        stack, so there each gets a stack of its own, which is a view of the same memory.
+        """
+        entries = range(len(jax.tree.leaves(stacked)[0]))
+        if not self.on_cpu or len(self.devices) > 1:
+            return [(stacked, number) for number in self.put([np.int32(n) for n in entries])]
+        views = [
+            jax.tree.map(lambda own, n=n: np.asarray(own)[n : n + 1], stacked) for n in entries
+        ]
+        return jax.device_put([(own, np.int32(0)) for own in views], self.sharding((), ()))
 
     @cache  # noqa: B019
     def jit(self, function: Callable[..., Any], *static: Any, donate: tuple[int, ...] = ()) -> Any:

@@ -23,6 +23,10 @@ def to_storage(values: Array, dtype: str) -> Array:
     return jax.lax.bitcast_convert_type(values, jnp.uint16) if dtype == "bfloat16" else values
 
 
+def storage_dtype(dtype: str) -> str:
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
 def from_storage(stored: Array, dtype: str) -> Array:
     if stored.dtype == jnp.uint16:
         stored = jax.lax.bitcast_convert_type(stored, jnp.bfloat16)

@@ -1,8 +1,8 @@
 """One decoder for every family.
 
-It works on a flat list of tokens, and leaves to its caller how they see each other, so that the
-sampler (a cache) and the learner (a prefix tree) run the same model. Layers are stacked by kind,
-and a scan runs one period of their pattern at a time.
+It works on a flat list of tokens, and leaves to its caller how they see each other. Layers are
+stacked by kind, and a scan runs one period of their pattern at a time. The sampler runs the same
+layers one by one.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mtrl_jax.model.config import Attention, Mixer, ModelConfig, Stack
+from mtrl_jax.model.config import Mixer, ModelConfig, Stack
 from mtrl_jax.model.experts import Bank
-from mtrl_jax.model.layers import NORMAL, Layer, Mix, Norm
+from mtrl_jax.model.layers import NORMAL, Layer, Mix, Norm, mix_nothing
 from mtrl_jax.model.precision import SAVED, saved_for_backward
 
 Weights = dict[str, Any]
@@ -36,9 +36,9 @@ class Period(nn.Module):
 
     @nn.compact
     def __call__(
-        self, carry: tuple[Array, ByStack], layer_inputs: ByStack, number: Array, shared: ByStack
-    ) -> tuple[tuple[Array, ByStack], ByStack]:
-        x, states, outputs, is_alone = carry[0], list(carry[1]), [], len(self.mixers) == 1
+        self, x: Array, layer_inputs: ByStack, number: Array, shared: ByStack
+    ) -> tuple[Array, ByStack]:
+        outputs, is_alone = [], len(self.mixers) == 1
         policy = None if self.config.remat else jax.checkpoint_policies.save_only_these_names(SAVED)
         remade = nn.remat(Layer, prevent_cse=not is_alone, policy=policy)
         for index, mixer in enumerate(self.mixers):
@@ -47,9 +47,9 @@ class Period(nn.Module):
                 nn.share_scope(self, layer)
             rotation, experts = shared[index]
             inputs = layer_inputs[index], rotation, experts and Bank(experts, number)
-            x, states[index], output = layer(x, states[index], *inputs)
+            x, output = layer(x, *inputs)
             outputs.append(output)
-        return (x, states), outputs
+        return x, outputs
 
 
 class Transformer(nn.Module):
@@ -57,24 +57,17 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        tokens: Array,
-        positions: Array,
-        mix: Mix,
-        states: ByStack | None = None,
-        layer_inputs: ByStack | None = None,
-    ) -> tuple[Array, ByStack, ByStack]:
-        """Final hidden states [tokens, width], and `mix`'s states and stacked layer outputs."""
+        self, tokens: Array, positions: Array, mix: Mix, layer_inputs: ByStack | None = None
+    ) -> tuple[Array, ByStack]:
+        """Final hidden states [tokens, width], and `mix`'s stacked layer outputs."""
         chex.assert_rank(tokens, 1)
         chex.assert_equal_shape([tokens, positions])
-        config, nothing = self.config, [None] * len(self.config.stacks)
+        config = self.config
         embedding = self.param("embed_tokens", NORMAL, (config.vocab_size, config.width))
         if not config.tied:
             self.param("lm_head", NORMAL, embedding.shape)
-        # Rounded like a frozen embedding, so that a model and its export are the same policy.
-        x = saved_for_backward(embedding[tokens].astype(jnp.float32), config.dtype)
-        x *= config.embedding_scale
-        states, layer_inputs = list(states or nothing), list(layer_inputs or nothing)
+        x = embed(config, embedding, tokens)
+        layer_inputs = list(layer_inputs or [None] * len(config.stacks))
         outputs: list[Any] = []
         for name, group in groupby(config.stacks, lambda stack: stack.path[0]):
             stacks = list(group)
@@ -88,17 +81,26 @@ class Transformer(nn.Module):
                 in_axes=(0, 0, nn.broadcast),
                 check_constancy_invariants=False,
             )(config, tuple(mixers), mix, name=name)
-            (x, states[own]), more = periods((x, states[own]), layer_inputs[own], numbers, shared)
+            x, more = periods(x, layer_inputs[own], numbers, shared)
             outputs += more
-        # Scaling the hidden states scales the logits, at a small part of the cost.
-        return Norm(config, name="norm")(x) * config.logit_scale, states, outputs
+        return _finished(config, Norm(config, name="norm")(x)), outputs
 
     def _shared(self, stack: Stack, positions: Array) -> tuple[Any, Any]:
         """What all of a stack's layers are given whole: the rotation, and frozen experts."""
-        rotation = stack.mixer.rope.at(positions) if isinstance(stack.mixer, Attention) else None
+        rotation = stack.rotation(positions)
         if not (self.config.experts and self.config.lora_rank) or self.is_initializing():
             return rotation, None
         return rotation, reduce(getitem, (*stack.path, "experts"), self.variables["params"])
+
+
+def embed(config: ModelConfig, embedding: Array, tokens: Array) -> Array:
+    # Rounded like a frozen embedding, so that a model and its export are the same policy.
+    rounded = saved_for_backward(embedding[tokens].astype(jnp.float32), config.dtype)
+    return rounded * config.embedding_scale
+
+
+def final_norm(config: ModelConfig, params: Weights, x: Array) -> Array:
+    return _finished(config, Norm(config).apply({"params": params}, x))
 
 
 def forward(config: ModelConfig, weights: Weights, *inputs: Any) -> Any:
@@ -108,12 +110,6 @@ def forward(config: ModelConfig, weights: Weights, *inputs: Any) -> Any:
 
 def initial_weights(config: ModelConfig, key: Array) -> Weights:
     """Random weights. Under `jit`, a collection that the caller drops is never made."""
-
-    def mix_nothing(mixer: Mixer, inputs: Any, *_: None) -> tuple[Array, None, None]:
-        if isinstance(mixer, Attention):
-            return inputs.queries, None, None
-        return jnp.zeros((1, mixer.value_heads, mixer.value_size)), None, None
-
     token = jnp.zeros(1, jnp.int32)
     return dict(Transformer(config).init(key, token, token, mix_nothing))
 
@@ -126,3 +122,8 @@ def split_trainable(weights: Weights) -> tuple[Weights, Weights]:
     """(trainable, frozen): LoRA when there is any, else everything."""
     name = "lora" if "lora" in weights else "params"
     return {name: weights[name]}, {k: v for k, v in weights.items() if k != name}
+
+
+def _finished(config: ModelConfig, normed: Any) -> Array:
+    # Scaling the hidden states scales the logits, at a small part of the cost.
+    return normed * config.logit_scale

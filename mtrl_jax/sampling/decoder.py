@@ -4,21 +4,22 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
+from jax import Array
 
 from mtrl_jax.algorithms.packing import pad
 from mtrl_jax.algorithms.prefix_tree import build_tree
 from mtrl_jax.errors import RunError
-from mtrl_jax.model.attention import Keys, Queries, plan_visibility
 from mtrl_jax.model.config import ModelConfig
-from mtrl_jax.model.kept import TOKENS_PER_STATE, Kept
+from mtrl_jax.model.kept import TOKENS_PER_STATE
 from mtrl_jax.model.placement import Placement
-from mtrl_jax.model.transformer import Weights, output_embedding
+from mtrl_jax.model.transformer import Weights
 from mtrl_jax.records import Sampling
-from mtrl_jax.sampling import kv_pool
+from mtrl_jax.sampling.cached_model import CachedModel, NewTokens
 from mtrl_jax.sampling.prefix_cache import PrefixCache, tip
 from mtrl_jax.sampling.request import Request
+from mtrl_jax.sampling.rounds import Tier, blank_rounds, plan_rounds
+from mtrl_jax.sampling.stages import Draws
 from mtrl_jax.sampling.state_cache import StateCache
 
 DRAW_SIZES = (8, 16, 32, 128)
@@ -29,18 +30,35 @@ GRACE_STEPS = 16
 
 
 class Shapes(NamedTuple):
-    tiles: dict[int, int]
-    """The numbers of tokens that a step is padded to, and the queries per attention product."""
-    block: int
+    sizes: tuple[int, ...]
+    """The numbers of tokens that a step is padded to."""
+    tiers: Sequence[Tier]
     side_by_side: int = 4
     """How many single tokens a recurrent layer takes at once."""
     chain: int = 32
     """And how many tokens of one prompt."""
 
 
-# A tile's queries all meet the keys of any one of them, so small tiles waste least.
-CPU_SHAPES = Shapes({8: 8, 16: 16, 32: 16, 64: 16, 128: 16, 256: 32}, block=256)
-ACCELERATOR_SHAPES = Shapes({32: 32, 128: 128, 512: 512, 2048: 512}, 4096, 32, 256)
+# A CPU's rounds should stay in its cache, and an accelerator's should keep it busy.
+CPU_SHAPES = Shapes(
+    (8, 16, 32, 64, 128, 192, 256),
+    [
+        Tier(256, 160, [(1, 512), (1, 256)]),
+        Tier(64, 40, [(1, 512), (1, 128)]),
+        Tier(16, 4, [(1, 1024), (1, 512), (1, 128), (4, 128)]),
+        Tier(1, 1, [(16, 128), (16, 48), (2, 512)]),
+    ],
+)
+ACCELERATOR_SHAPES = Shapes(
+    (32, 128, 512, 2048),
+    [
+        Tier(128, 48, [(1, 1024), (16, 512), (4, 2048)]),
+        Tier(8, 2, [(16, 1024), (16, 128), (2, 4096)]),
+        Tier(1, 1, [(128, 256), (32, 1024), (32, 128), (4, 4096)]),
+    ],
+    side_by_side=32,
+    chain=256,
+)
 
 
 class Decoder:
@@ -55,37 +73,33 @@ class Decoder:
         self.config, self.stop_ids = config, stop_ids
         self.placement = placement
         self._shapes = shapes or (CPU_SHAPES if placement.on_cpu else ACCELERATOR_SHAPES)
-        self._tiles, self._block = self._shapes.tiles, self._shapes.block
-        self.capacity = -(-capacity // self._block) * self._block
-        self.state_count = max(FEWEST_STATES, 1 + self.capacity // TOKENS_PER_STATE)
-        self._extend_pool = placement.jit(kv_pool.extend_pool, config, donate=(2,))
-        self._draw = placement.jit(kv_pool.draw, config)
+        self.capacity, self._most_tokens = capacity, self._shapes.sizes[-1]
+        states = self.state_count = max(FEWEST_STATES, 1 + capacity // TOKENS_PER_STATE)
+        self.model = CachedModel(config, placement, capacity, states, self._most_tokens)
         self.tokens_computed = 0
-        self._pool: Kept = []
-        self._generation = 0
+        self._generation = self._version = 0
         self._empty_caches()
 
     def load(self, weights: Weights, version: int) -> None:
         """Switch weights. The cache goes with the old ones; open requests are prefilled again."""
-        self._weights, self._version = weights, version
+        is_first, self._version = not self.model.pools, version
+        self.model.load(weights)
+        if is_first:
+            self._compile()
         self._empty_caches()
         self._generation += 1
-        if not self._pool or any(array.is_deleted() for array in jax.tree.leaves(self._pool)):
-            sizes = self.capacity, self.state_count
-            self._pool = self.placement.jit(kv_pool.empty_pool, self.config, *sizes)()
-            self._compile()
 
     def step(self, requests: Sequence[Request]) -> None:
         """Advance as many requests as fit in one step and in the pool, the first ones first."""
         running, new, rows = self.plan(requests)
-        hidden, self._pool = self._extend_pool(self._weights, new, self._pool)
+        outputs = self.model.extend(new)
         self.tokens_computed += len(rows)
         if ready := [request for request in running if len(request.path) == len(request.tokens)]:
-            self._draw_next(ready, np.asarray(hidden), rows)
+            self._draw_next(ready, outputs, rows)
+        else:
+            outputs.block_until_ready()  # the sampler times its steps
 
-    def plan(
-        self, requests: Sequence[Request]
-    ) -> tuple[list[Request], kv_pool.NewTokens, dict[int, int]]:
+    def plan(self, requests: Sequence[Request]) -> tuple[list[Request], NewTokens, dict[int, int]]:
         """The requests that run next, the step's arrays, and each new slot's row in them."""
         running, new_slots = self._admit(requests)
         # By tokens, not slots: rounding must not depend on where things happen to be stored.
@@ -98,8 +112,16 @@ class Decoder:
         cache.tick()
         running: list[Request] = []
         new_slots: dict[int, int] = {}
+        # Each reply in progress keeps room for its next token, so that no prompt stalls it.
+        is_replying = [
+            own.pending == 1 and own.generation == self._generation
+            for own in requests[:MAX_REQUESTS]
+        ]
         for index, request in enumerate(requests[:MAX_REQUESTS]):
-            room = max(self._tiles) - len(new_slots)
+            room = self._most_tokens - len(new_slots)
+            room = max(room - sum(is_replying[index + 1 :]), min(room, is_replying[index]))
+            if not room and any(is_replying[index:]):
+                continue
             if not room or (states and states.is_full):
                 break
             known = self._cached_path(request)
@@ -139,29 +161,25 @@ class Decoder:
 
     def _lay_out(
         self, running: Sequence[Request], new_slots: dict[int, int]
-    ) -> tuple[kv_pool.NewTokens, dict[int, int]]:
+    ) -> tuple[NewTokens, dict[int, int]]:
         tree = build_tree([request.path for request in running])
         nodes = np.flatnonzero(np.isin(tree.values, list(new_slots), kind="table")).astype(np.int32)
         slots = tree.values[nodes].tolist()
-        size = next(size for size in self._tiles if size >= len(slots))
+        size = next(size for size in self._shapes.sizes if size >= len(slots))
         rows = {slot: row for row, slot in enumerate(slots)}
-        queries = Queries(pad(nodes, size, -1), pad(tree.depths[nodes], size))
-        first = np.arange(self.capacity, dtype=np.int32)
-        keys = Keys(first, pad(tree.subtree_end, self.capacity), pad(tree.depths, self.capacity))
-        new = kv_pool.NewTokens(
+        most, (_, tiers, *abreast) = self._most_tokens, self._shapes
+        new = NewTokens(
             tokens=pad(np.array([new_slots[slot] for slot in slots], np.int32), size),
-            positions=queries.position,
+            positions=pad(tree.depths[nodes], size),
             slots=pad(tree.values[nodes], size, self.capacity),
-            key_slots=pad(tree.values, self.capacity, tree.values[0]).reshape(-1, self._block),
-            views={
-                window: plan_visibility(queries, keys, self._tiles[size], self._block, window)
-                for window in self.config.sliding_windows
+            rounds={
+                w: plan_rounds(tree, nodes, w, tiers, most) for w in self.config.sliding_windows
             },
-            pieces=self._states.finish_step(rows, size, *self._shapes[2:]) if self._states else [],
+            pieces=self._states.finish_step(rows, most, *abreast) if self._states else [],
         )
         return new, rows
 
-    def _draw_next(self, ready: list[Request], hidden: np.ndarray, rows: dict[int, int]) -> None:
+    def _draw_next(self, ready: list[Request], outputs: Array, rows: dict[int, int]) -> None:
         keys = [(rows[tip(r.path)], r.sampling.temperature, r.sampling.top_p) for r in ready]
         distinct = {key: index for index, key in enumerate(sorted(set(keys)))}
         sources, temperatures, top_ps = np.array(list(distinct), np.float32).T
@@ -169,11 +187,12 @@ class Decoder:
         uniforms = np.zeros((MAX_REQUESTS, 2), np.float32)
         uniforms[: len(ready)] = [(r.random.random(), r.random.random()) for r in ready]
         chosen = pad(np.array([distinct[key] for key in keys], np.int32), MAX_REQUESTS)
-        draws = kv_pool.Draws(pad(temperatures, size, 1), pad(top_ps, size, 1), chosen, uniforms)
-        head = output_embedding(self.config, self._weights)
-        drawn = self._draw(head, hidden[pad(sources.astype(int), size)], draws)
-        columns = (np.asarray(column).tolist() for column in drawn)
-        for request, token, logprob, entropy in zip(ready, *columns, strict=False):
+        draws = Draws(pad(temperatures, size, 1), pad(top_ps, size, 1), chosen, uniforms)
+        drawn = self.model.draw(outputs, pad(sources.astype(np.int32), MAX_REQUESTS), draws)
+        for request, (number, logprob, entropy) in zip(
+            ready, np.asarray(drawn).T.tolist(), strict=False
+        ):
+            token = int(number)
             if not math.isfinite(logprob):
                 raise RunError("The model's logits are not finite.")
             if not request.logprobs:
@@ -189,12 +208,19 @@ class Decoder:
 
     def _compile(self) -> None:
         """Meet every shape now, so that no rollout's timeout pays for compiling."""
-        for size in sorted({*self._tiles, *DRAW_SIZES}):
-            count = min(size, MAX_REQUESTS)
+        for size in sorted({1, *self._shapes.sizes, *DRAW_SIZES}):
             # Distinct temperatures make distinct distributions of one shared prompt.
+            temperatures = range(1, 1 + min(size, MAX_REQUESTS))
             self._empty_caches()
-            self.step([Request([0] * size, Sampling(1, 1 + i), 0) for i in range(count)])
+            self.step(
+                [Request([0] * min(size, self.capacity), Sampling(1, t), 0) for t in temperatures]
+            )
         self._empty_caches()
+        new, blanks = (
+            self.plan([Request([0], Sampling(1), 0)])[1],
+            blank_rounds(self._shapes.tiers, self._most_tokens),
+        )
+        self.model.extend(new._replace(rounds=dict.fromkeys(new.rounds, blanks)))
         self.tokens_computed = 0
 
     def _empty_caches(self) -> None:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtrl_jax.algorithms.prefix_tree import common_length
-from mtrl_jax.sampling.kv_pool import Pieces
 from mtrl_jax.sampling.prefix_cache import ROOT, tip
 from mtrl_jax.sampling.request import Request
+from mtrl_jax.sampling.stages import Pieces
 
 EMPTY = 0
 """The state before any token, which is never written. It also stands for "none kept"."""
@@ -72,7 +72,7 @@ class StateCache:
     def finish_step(
         self, rows: Mapping[int, int], size: int, side_by_side: int, chain: int
     ) -> list[Pieces]:
-        """The step's runs as pieces: those of a single token, and the longer ones."""
+        """The step's runs in rounds. Single tokens go side by side. Padding gets row `size`."""
         runs, self._runs = list(self._runs.values()), {}
         singles: list[Piece] = []
         chains: list[Piece] = []
@@ -81,10 +81,9 @@ class StateCache:
             for first in range(0, len(own), chain):
                 piece = own[first : first + chain], target if first else run.source, target
                 (singles if len(own) == 1 else chains).append(piece)
-        return [
-            self._padded(singles, size, (-(-size // side_by_side), side_by_side, 1)),
-            self._padded(chains, size, (size // 2, 1, chain)),
-        ]
+        abreast = [singles[n : n + side_by_side] for n in range(0, len(singles), side_by_side)]
+        rounds = [self._padded(own, size, (side_by_side, 1)) for own in abreast]
+        return rounds + [self._padded([piece], size, (1, chain)) for piece in chains]
 
     def _assign_targets(self, runs: Sequence[Run]) -> list[int]:
         self._clock += 1
@@ -98,13 +97,12 @@ class StateCache:
             self._is_lasting[target], self._last_used[target] = run.is_lasting, self._clock
         return targets
 
-    def _padded(self, pieces: list[Piece], size: int, shape: tuple[int, int, int]) -> Pieces:
-        rows, sources = np.full(shape, size, np.int32), np.full(shape[:2], EMPTY, np.int32)
-        targets = np.full(shape[:2], len(self._slot_of), np.int32)
-        for number, (own, source, target) in enumerate(pieces):
-            place = divmod(number, shape[1])
-            rows[place][: len(own)], sources[place], targets[place] = own, source, target
-        return Pieces(rows, sources, targets, np.int32(-(-len(pieces) // shape[1])))
+    def _padded(self, pieces: list[Piece], size: int, shape: tuple[int, int]) -> Pieces:
+        rows, sources = np.full(shape, size, np.int32), np.full(shape[0], EMPTY, np.int32)
+        targets = np.full(shape[0], len(self._slot_of), np.int32)
+        for place, (own, source, target) in enumerate(pieces):
+            rows[place, : len(own)], sources[place], targets[place] = own, source, target
+        return Pieces(rows, sources, targets)
 
 
 def _parting(request: Request, others: Sequence[Request], start: int) -> int:

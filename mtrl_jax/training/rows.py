@@ -161,14 +161,13 @@ def _at_top(action: Callable[..., Array], row: PaddedRow, trunk: Kept, *others: 
 def _hidden_and_kept(
     config: ModelConfig, weights: Weights, row: PaddedRow, trunk: Kept
 ) -> tuple[Array, Kept]:
-    def mix(mixer: Mixer, inputs: Any, _: None, stack: Any) -> tuple[Array, None, Any]:
+    def mix(mixer: Mixer, inputs: Any, stack: Any) -> tuple[Array, Any]:
         if isinstance(mixer, Attention):
             with_trunk = inputs._replace(kv=jnp.concatenate([stack["kv"], inputs.kv]))
             outputs = attend(with_trunk, row.views[mixer.sliding_window], config.dtype)
-            return outputs, None, {"kv": inputs.kv}
+            return outputs, {"kv": inputs.kv}
         start = {name: levels[row.level] for name, levels in stack.items()}
         outputs, final = recur(mixer, inputs, start, row.branches)
-        return outputs, None, {name: part[None] for name, part in final.items()}
+        return outputs, {name: part[None] for name, part in final.items()}
 
-    hidden, _, kept = forward(config, weights, row.tokens, row.positions, mix, None, trunk)
-    return hidden, kept
+    return forward(config, weights, row.tokens, row.positions, mix, trunk)

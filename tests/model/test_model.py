@@ -13,7 +13,7 @@ from mtrl_jax.model.config import read_config
 from mtrl_jax.model.huggingface import load_config, load_params
 from mtrl_jax.model.logprobs import target_logprobs
 from mtrl_jax.model.placement import Placement
-from mtrl_jax.sampling.kv_pool import Draws, draw
+from mtrl_jax.sampling.stages import Draws, draw
 
 LLAMA = SHAPE | {"model_type": "llama"}
 RANDOM_MODELS = sorted(p.stem for p in REFERENCE.glob("*.json") if "shapes" in p.read_text())
@@ -34,6 +34,7 @@ def both_sides(hidden, head, temperature=1.0, top_p=1.0, **config):
     rows, uniforms = np.zeros(500, int), np.random.default_rng(0).random((500, 2))
     draws = Draws(np.array([temperature]), np.array([top_p]), rows, uniforms)
     tokens, sampled, _ = jax.jit(draw, static_argnums=0)(config, head, hidden, draws)
+    tokens = tokens.astype(int)
     learned, _ = jax.jit(target_logprobs, static_argnums=0)(
         config, head, hidden, rows, tokens, temperature or 1.0
     )

@@ -12,6 +12,8 @@ from mtrl_jax import RunError
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
 from mtrl_jax.sampling import decoder
+from mtrl_jax.sampling.request import Request
+from mtrl_jax.sampling.rounds import Tier
 from mtrl_jax.sampling.sampler import BatchingSampler
 
 CAPACITY = 512
@@ -64,7 +66,8 @@ def test_cached_decoding_equals_the_full_forward_pass(seed):
 
 @pytest.fixture
 def one_shape(monkeypatch):
-    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.Shapes({64: 16}, 64, 4, 16))
+    tiers = [Tier(16, 4, [(2, 64)]), Tier(1, 1, [(4, 32)])]
+    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.Shapes((64,), tiers, 4, 16))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -110,9 +113,7 @@ def test_recurrent_layers_share_prefixes_too(one_shape):
 
 
 def test_the_accelerators_shapes_give_the_same(monkeypatch):
-    monkeypatch.setattr(
-        decoder, "CPU_SHAPES", decoder.ACCELERATOR_SHAPES._replace(tiles={128: 128})
-    )
+    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.ACCELERATOR_SHAPES._replace(sizes=(128,)))
     for sample in run(conversations(0)):
         assert_exact(sample, temperature=0.8)
 
@@ -236,3 +237,20 @@ def test_a_long_prompt_and_an_extreme_temperature_harm_no_neighbour(monkeypatch)
     assert_exact(short)
     assert_exact(long)
     assert not had_to_wait
+
+
+def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
+    engine = decoder.Decoder(SMALL, (), CAPACITY, Placement.local())
+    engine.load(WEIGHTS, 0)
+    replying, joining = Request([1, 2], Sampling(9), 0), Request([3] * 300, Sampling(1), 1)
+    engine.step([replying])
+    for _ in range(3):
+        engine.step([joining, replying])
+    assert (len(replying.logprobs), len(joining.path)) == (4, 3 * 63)
+    assert_exact(replying.sample())
+
+
+def test_a_layers_weights_are_views_of_the_stack():
+    stack = Placement.local().put(np.ones((3, 64, 64), np.float32))
+    for number, (own, place) in enumerate(Placement.local().unstack(stack)):
+        assert np.shares_memory(np.asarray(own)[int(place)], np.asarray(stack)[number])

@@ -2,6 +2,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import ROOT, arguments, background, free_port, wait_until
@@ -62,19 +63,27 @@ def test_the_steps_lower_for_accelerators(platform, family, monkeypatch):
         passes.empty_totals(policy.trainable, trunk),
     )
 
-    decoder = Decoder(config, (), 4096, Placement.local())
-    monkeypatch.setattr(decoder, "_compile", lambda: None)
-    decoder.load(policy.weights, 0)
-    _, new, _ = decoder.plan([Request([1, 2, 3], Sampling(1), 0)])
+    lowered, jit = [], Placement.jit
 
-    steps = {
-        passes.gradient_step(Objective(), False): gradient_inputs,
-        decoder._extend_pool: (policy.weights, new, decoder._pool),
-    }
-    for step, inputs in steps.items():
-        exported = jax.export.export(step, platforms=[platform])(*inputs)
-        assert exported.platforms == (platform,)
-        assert "xbf16>" in exported.mlir_module()
+    def exporting(*arguments, **keywords):
+        def run(*inputs):
+            exported = jax.export.export(step, platforms=[platform])(*inputs)
+            assert exported.platforms == (platform,)
+            lowered.append(exported.mlir_module())
+            return jax.tree.map(jnp.zeros_like, step.eval_shape(*inputs))
+
+        step = jit(*arguments, **keywords)
+        return run
+
+    monkeypatch.setattr(Placement, "jit", exporting)
+    policy.model.placement.map_lanes.cache_clear()
+    passes.gradient_step(Objective(), False)(*gradient_inputs)
+    policy.model.placement.map_lanes.cache_clear()
+    assert "xbf16>" in lowered.pop()
+    decoder = Decoder(config, (), 4096, Placement.local())
+    decoder.model.load(policy.weights)
+    decoder.step([Request([1, 2, 3], Sampling(1), 0)])
+    assert sum("xbf16>" in module for module in lowered) > 3
 
 
 @pytest.mark.slow

@@ -1,0 +1,102 @@
+"""The model with its pool of cached keys, values and states. It queues a step's stages."""
+
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from mtrl_jax.model.config import Attention, ModelConfig
+from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.transformer import Weights, output_embedding
+from mtrl_jax.sampling import stages
+from mtrl_jax.sampling.rounds import Round
+
+
+class NewTokens(NamedTuple):
+    """Tokens to compute, from any mix of prompts and replies."""
+
+    tokens: Any
+    positions: Any
+    slots: Any
+    """Where in the pool each token's keys and values go; beyond it for padding."""
+    rounds: dict[int, list[Round]]
+    """By sliding window."""
+    pieces: list[stages.Pieces]
+
+
+class CachedModel:
+    def __init__(
+        self, config: ModelConfig, placement: Placement, capacity: int, states: int, rows: int
+    ) -> None:
+        """It keeps `capacity` tokens and `states` states. A step has at most `rows` tokens."""
+        self.config, self._placement, self._sizes = config, placement, (capacity, states)
+        self._rows = rows
+        self._order = sorted(
+            (layer, kind, number)
+            for kind, stack in enumerate(config.stacks)
+            for number, layer in enumerate(stack.layers)
+        )
+        self.pools: list[stages.Arrays] = []
+        self._desks: list[stages.Desk] = []
+
+    def load(self, weights: Weights) -> None:
+        self._weights = weights
+        self._layers = [
+            self._placement.unstack(
+                {name: reduce(getitem, stack.path, own) for name, own in weights.items()}
+            )
+            for stack in self.config.stacks
+        ]
+        # A step that failed may have used a pool up.
+        if not self.pools or any(
+            a.is_deleted() for a in jax.tree.leaves((self.pools, self._desks))
+        ):
+            self._desks = [
+                self._placement.jit(stages.empty_desk, self.config, stack.mixer, self._rows)()
+                for stack in self.config.stacks
+            ]
+            mixers = (self.config.stacks[kind].mixer for _, kind, _ in self._order)
+            self.pools = [
+                self._placement.jit(stages.empty_pool, self.config, mixer, *self._sizes)()
+                for mixer in mixers
+            ]
+
+    def extend(self, new: NewTokens) -> Array:
+        """Add the tokens to the pool, and return the last layer's outputs. It does not wait."""
+        config, jit = self.config, self._placement.jit
+        slots, rounds, pieces = self._placement.put(new[2:])
+        embedding = self._weights["params"]["embed_tokens"]
+        x, rotations = jit(stages.enter, config)(embedding, new.tokens, new.positions)
+        attend = jit(stages.attend, config.dtype, donate=(2,))
+        # Looking a program up hashes the config, which is too slow to do for each layer.
+        programs = [
+            (
+                jit(stages.open_layer, config, stack.mixer, donate=(4, 5)),
+                jit(stages.recur_pieces, stack.mixer, donate=(2, 3)),
+                jit(stages.close_layer, config, stack.mixer),
+            )
+            for stack in config.stacks
+        ]
+        for layer, kind, number in self._order:
+            open_layer, recur, close_layer = programs[kind]
+            own = stages.LayerWeights(*self._layers[kind][number]), x, rotations[kind]
+            (inputs, sums), self.pools[layer] = open_layer(
+                *own, slots, self._desks[kind], self.pools[layer]
+            )
+            if isinstance(mixer := config.stacks[kind].mixer, Attention):
+                for plan in rounds[mixer.sliding_window]:
+                    sums = attend(inputs, plan, sums, self.pools[layer])
+            else:
+                for plan in pieces:
+                    sums, self.pools[layer] = recur(inputs, plan, sums, self.pools[layer])
+            x, self._desks[kind] = close_layer(*own, sums), stages.Desk(inputs, sums)
+        return x
+
+    def draw(self, outputs: Array, rows: np.ndarray, draws: stages.Draws) -> Array:
+        """`stages.draw` after these rows of `extend`'s outputs."""
+        config, jit = self.config, self._placement.jit
+        hidden = jit(stages.leave, config)(self._weights["params"]["norm"], outputs, rows)
+        return jit(stages.draw, config)(output_embedding(config, self._weights), hidden, draws)
