@@ -5,7 +5,6 @@ tile and a key block are wholly masked. Those are skipped: time follows what is 
 linear, and the compiled shape does not depend on the tree.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,53 +66,42 @@ def plan_visibility(queries: Queries, keys: Keys, tile: int, block: int, window:
     return Visibility(order, first, end, visits, needed.sum(1, dtype=np.int32), *sliding)
 
 
-def attend_blocks(
-    inputs: Attending, fetch: Callable[[Array], Array], view: Visibility, dtype: str
-) -> tuple[Array, Array]:
-    """Outputs [tokens, heads, size], and the log of each softmax's denominator.
-
-    `fetch(b)` gives block b's keys and values, [2, kv_heads, block, size].
-    """
-
-    def attend_tile(own: tuple[Any, ...]) -> tuple[Array, Array]:
-        tile, places, visits, visit_count = own
-        stored = to_storage(tile, dtype)
-
-        def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            output, peak, total = state
-            keys, values = fetch(visits[step])
-            scores = _scores(stored, keys, places, view, visits[step], dtype)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            output = output * decay + product("hqk,hkd->hqd", weights, values, dtype)
-            return output, new_peak, total * decay + weights.sum(-1, keepdims=True)
-
-        zeros = jnp.zeros_like(tile[..., :1])
-        # Starting above MASKED gives masked keys no weight even for a query that has seen none.
-        start = jnp.zeros_like(tile), zeros + MASKED / 2, zeros
-        if inputs.sinks is not None:
-            start = start[0], _by_query(inputs.sinks, tile.shape), zeros + 1
-        output, peak, total = jax.lax.fori_loop(0, visit_count, visit, start)
-        total = jnp.where(total == 0, 1.0, total)
-        return output / total, peak + jnp.log(total)
-
-    tiles = _to_tiles(inputs.queries, len(view.order), inputs.kv.shape[2])
-    outputs, log_totals = jax.lax.map(attend_tile, (tiles, *_by_tile(view)))
-    return _from_tiles(outputs, inputs.queries.shape), log_totals
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def attend(inputs: Attending, view: Visibility, dtype: str) -> Array:
-    """Differentiable attention. There may be more keys than queries."""
+    """Differentiable attention: [tokens, heads, size]. There may be more keys than queries."""
     return _attend_forward(inputs, view, dtype)[0]
 
 
 def _attend_forward(inputs: Attending, view: Visibility, dtype: str) -> tuple[Array, Any]:
     queries, kv, sinks = inputs
-    blocks = to_storage(_to_blocks(kv, view), dtype)
-    outputs, log_totals = attend_blocks(inputs, lambda b: blocks[b], view, dtype)
-    saved = to_storage(queries, dtype), blocks, to_storage(outputs, dtype), log_totals
-    queries, blocks, outputs, log_totals = (checkpoint_name(array, SAVED) for array in saved)
+    saved = to_storage(queries, dtype), to_storage(_to_blocks(kv, view), dtype)
+    queries, blocks = (checkpoint_name(array, SAVED) for array in saved)
+    keys, values = blocks[:, 0].mT, blocks[:, 1]
+
+    def attend_tile(own: tuple[Any, ...]) -> tuple[Array, Array]:
+        tile, places, visits, visit_count = own
+
+        def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            output, peak, total = state
+            scores = _scores(tile, keys[visits[step]], places, view, visits[step], dtype)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            output = output * decay + product("hqk,hkd->hqd", weights, values[visits[step]], dtype)
+            return output, new_peak, total * decay + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros((*tile.shape[:2], 1))
+        # Starting above MASKED gives masked keys no weight even for a query that has seen none.
+        start = jnp.zeros(tile.shape), zeros + MASKED / 2, zeros
+        if sinks is not None:
+            start = start[0], _by_query(sinks, tile.shape), zeros + 1
+        output, peak, total = jax.lax.fori_loop(0, visit_count, visit, start)
+        total = jnp.where(total == 0, 1.0, total)
+        return output / total, peak + jnp.log(total)
+
+    tiles = _to_tiles(queries, len(view.order), kv.shape[2])
+    outputs, log_totals = jax.lax.map(attend_tile, (tiles, *_by_tile(view)))
+    saved = to_storage(_from_tiles(outputs, queries.shape), dtype), log_totals
+    outputs, log_totals = (checkpoint_name(array, SAVED) for array in saved)
     outputs = from_storage(outputs, "float32")
     return outputs, (queries, blocks, sinks, view, outputs, log_totals)
 
@@ -121,18 +109,21 @@ def _attend_forward(inputs: Attending, view: Visibility, dtype: str) -> tuple[Ar
 def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Attending, None]:
     queries, blocks, sinks, view, outputs, log_totals = saved
     _, _, kv_heads, _, size = blocks.shape
+    # A CPU's fast products take their operands only as plain matrices, so all is transposed first.
+    keys, keys_t, values_t = blocks[:, 0], blocks[:, 0].mT, blocks[:, 1].mT
 
     def tile_gradient(blocks_gradient: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
         tile, upstream, baseline, log_total, places, visits, visit_count = inputs
+        tile_t, upstream_t = tile.mT, upstream.mT
 
         def visit(step: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
             block = visits[step]
-            keys, values = blocks[block]
-            weights = jnp.exp(_scores(tile, keys, places, view, block, dtype) - log_total)
-            d_scores = weights * (product("hqd,hkd->hqk", upstream, values, dtype) - baseline)
-            d_keys = product("hqd,hqk->hdk", tile, d_scores, dtype)
-            d_values = product("hqd,hqk->hdk", upstream, weights, dtype)
-            d_tile = product("hqk,hkd->hqd", d_scores, keys, dtype)
+            weights = jnp.exp(_scores(tile, keys_t[block], places, view, block, dtype) - log_total)
+            d_weights = product("hqd,hdk->hqk", upstream, values_t[block], dtype)
+            d_scores = weights * (d_weights - baseline)
+            d_keys = product("hdq,hqk->hdk", tile_t, d_scores, dtype)
+            d_values = product("hdq,hqk->hdk", upstream_t, weights, dtype)
+            d_tile = product("hqk,hkd->hqd", d_scores, keys[block], dtype)
             d_block = gradients[0][block] + jnp.stack([d_keys, d_values])
             return gradients[0].at[block].set(d_block), gradients[1] + d_tile
 
@@ -144,9 +135,7 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Attendin
         for x in (queries, to_storage(cotangent, dtype), baselines)
     ]
     blocks_gradient, tiles_gradient = jax.lax.scan(
-        tile_gradient,
-        jnp.zeros(blocks.swapaxes(-1, -2).shape),
-        (*tiled, log_totals, *_by_tile(view)),
+        tile_gradient, jnp.zeros(blocks.mT.shape), (*tiled, log_totals, *_by_tile(view))
     )
     kv_gradient = jnp.moveaxis(blocks_gradient, -1, 1).reshape(-1, 2, kv_heads, size)
     if sinks is not None:
@@ -163,13 +152,13 @@ def _by_tile(view: Visibility) -> tuple[Any, ...]:
 
 
 def _scores(
-    tile: Array, keys: Array, places: Any, view: Visibility, block: Array, dtype: str
+    tile: Array, keys_t: Array, places: Any, view: Visibility, block: Array, dtype: str
 ) -> Array:
     order, position = jax.tree.map(lambda x: x.repeat(tile.shape[1] // len(x))[:, None], places)
     visible = (view.first[block] <= order) & (order < view.end[block])
     if position is not None:
         visible &= position < view.expiry[block]
-    return jnp.where(visible, product("hqd,hkd->hqk", tile, keys, dtype), MASKED)
+    return jnp.where(visible, product("hqd,hdk->hqk", tile, keys_t, dtype), MASKED)
 
 
 def _by_query(sinks: Array, tile_shape: tuple[int, ...]) -> Array:

@@ -74,7 +74,28 @@ def _linear_backward(dtype: str, saved: tuple[Array, Array], cotangent: Array) -
     inputs_gradient = product("to,oi->ti", cotangent, weight, dtype)
     if weight.dtype == jnp.uint16:
         return inputs_gradient, np.zeros(weight.shape, jax.dtypes.float0)
-    return inputs_gradient, product("to,ti->oi", cotangent, inputs, dtype).astype(weight.dtype)
+    return inputs_gradient, _weight_gradient(cotangent, inputs, dtype).astype(weight.dtype)
+
+
+def _weight_gradient(cotangent: Array, inputs: Array, dtype: str) -> Array:
+    """A CPU contracts a left operand's first axis slowly and in float32, so one is transposed."""
+
+    def transposed(values: Array) -> Array:
+        # XLA would fold a transpose of floats back into the product.
+        rounded = from_storage(values, dtype)
+        bits = jax.lax.bitcast_convert_type(rounded, f"uint{8 * rounded.dtype.itemsize}")
+        return jax.lax.bitcast_convert_type(jax.lax.optimization_barrier(bits.T), dtype)
+
+    def on_cpu() -> Array:
+        if cotangent.shape[1] <= inputs.shape[1]:
+            return product("ot,ti->oi", transposed(cotangent), inputs, dtype)
+        return jax.lax.optimization_barrier(
+            product("it,to->io", transposed(inputs), cotangent, dtype)
+        ).T
+
+    return jax.lax.platform_dependent(
+        cpu=on_cpu, default=lambda: product("to,ti->oi", cotangent, inputs, dtype)
+    )
 
 
 linear.defvjp(_linear_forward, _linear_backward)

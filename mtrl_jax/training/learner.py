@@ -100,12 +100,17 @@ class Learner:
         return self._gradient(self._with_reference(batch, objective), objective, keeps_old=False)
 
     def apply(self, gradient: Weights, scale: float = 1.0) -> Metrics:
-        """One optimizer step, multiplied by `scale`. If it is not finite, nothing changes."""
-        trainable, state, norm, is_finite = self._jit(apply_update, self.optimizer)(
-            self.policy.trainable, self.optimizer_state, gradient, np.float32(scale)
-        )
+        """One optimizer step, multiplied by `scale`. If it is not finite, nothing changes.
+
+        Without an adapter it uses up `gradient` and the earlier `state`, whose memory it needs.
+        """
+        inputs = self.policy.trainable, self.optimizer_state, gradient, np.float32(scale)
+        norm, is_finite = self._jit(check_update, self.optimizer)(*inputs)
         if is_finite:
-            self.policy, self.optimizer_state = self.policy.with_weights(trainable), state
+            donate = () if "lora" in self.policy.weights else (1, 2)
+            update = self._jit(apply_update, self.optimizer, donate=donate)
+            trainable, self.optimizer_state = update(*inputs)
+            self.policy = self.policy.with_weights(trainable)
         return {"grad_norm": float(norm), "update_skipped": int(not is_finite)}
 
     def _with_reference(self, batch: Batch, objective: Objective) -> Batch:
@@ -173,12 +178,16 @@ def apply_update(
     state: Any,
     gradient: Weights,
     scale: Array,
-) -> tuple[Weights, Any, Array, Array]:
-    """The new weights and state, the gradient's norm, and whether all is finite."""
+) -> tuple[Weights, Any]:
+    """The new weights and state."""
     updates, state = optimizer.update(gradient, state, trainable)
-    trainable = optax.apply_updates(trainable, optax.tree.scale(scale, updates))
-    norm = optax.tree.norm(gradient)
-    return trainable, state, norm, jnp.isfinite(norm + optax.tree.norm(trainable))
+    return optax.apply_updates(trainable, optax.tree.scale(scale, updates)), state
+
+
+def check_update(optimizer: optax.GradientTransformation, *inputs: Any) -> tuple[Array, Array]:
+    """The gradient's norm, and whether `apply_update` would be finite. It keeps nothing."""
+    norm = optax.tree.norm(inputs[2])
+    return norm, jnp.isfinite(norm + optax.tree.norm(apply_update(optimizer, *inputs)[0]))
 
 
 def _as_objective(objective: Objective | str | Loss) -> Objective:

@@ -40,7 +40,7 @@ from mtrl_jax.training.rows import (
     row_scores,
 )
 
-CPU_TILING, ACCELERATOR_TILING = (128, 256), (1024, 1024)
+CPU_TILING, ACCELERATOR_TILING = (256, 128), (1024, 1024)
 """Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
 BLANK = Row(0, build_tree([np.zeros(1, np.int32)]), Targets(*np.zeros((3, 0), np.int32)))
 

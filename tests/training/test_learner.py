@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +31,7 @@ from mtrl_jax.model.transformer import split_trainable
 from mtrl_jax.records import Sample
 from mtrl_jax.settings import OptimizerSettings
 from mtrl_jax.training.learner import apply_update
+from mtrl_jax.training.rows import pad_targets
 
 OBJECTIVE = Objective("importance_sampling")
 
@@ -169,7 +171,7 @@ def test_bfloat16_is_close_and_keeps_trained_weights_in_float32():
     optimizer, weight = adam(OptimizerSettings()), jnp.array([0.02])
     update, state = jax.jit(partial(apply_update, optimizer)), optimizer.init(weight)
     for _ in range(1000):
-        weight, state, *_ = update(weight, state, jnp.ones(1), 1e-6)
+        weight, state = update(weight, state, jnp.ones(1), 1e-6)
     assert float(weight[0]) == pytest.approx(0.019, abs=1e-5)
 
 
@@ -244,3 +246,26 @@ def test_nothing_compiles_after_the_first_step(caplog):
             learner.policy = replace(learner.policy, temperature=0.5 + seed)
             learner.step(as_batch(random_episodes(seed)[seed:]), OBJECTIVE, scale=0.001 * seed)
     assert "XLA compilation" not in caplog.text
+
+
+def test_no_product_of_the_bfloat16_backward_pass_contracts_a_left_operands_first_axis():
+    """A CPU would run such a product in float32, several times slower."""
+    policy, batch = random_policy(replace(SMALL, dtype="bfloat16")), as_batch(random_episodes(0))
+    passes, row = policy.passes, pack(batch.sequences, 64)[0]
+    inputs = np.float32(1), passes.pad([row], 64), pad_targets(row, 64, batch.tokens)
+    totals = passes.empty_totals(policy.trainable, trunk := passes.empty_trunk())
+    step = passes.gradient_step(OBJECTIVE, False)
+    program = step.lower(*split_trainable(policy.weights), *inputs, trunk, totals).compile()
+    pattern = r"\[([\d,]+)\]\S* dot\(.*lhs_contracting_dims=\{(\d)\}"
+    products = re.findall(pattern, program.as_text())
+    assert len(products) > 30
+    assert all(int(axis) == shape.count(",") for shape, axis in products)
+
+
+def test_without_an_adapter_an_update_reuses_the_memory_of_its_gradient_and_state():
+    learner = random_learner(replace(SMALL, lora_rank=0))
+    gradient, _ = learner.gradient(as_batch(random_episodes(1)), OBJECTIVE)
+    start, moments = learner.policy, learner.optimizer_state[1].mu
+    learner.apply(gradient, 0.01)
+    assert all(array.is_deleted() for array in jax.tree.leaves((gradient, moments)))
+    assert not np.array_equal(flat(start.trainable), flat(learner.policy.trainable))
