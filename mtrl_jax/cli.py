@@ -167,6 +167,7 @@ def export(as_json: bool, **options: Any) -> None:
 @_checkpoint
 @click.option("--host", default="127.0.0.1", show_default=True, help="Others need MTRL_API_KEY.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option("--adapters-from", metavar="DIR", help="Let clients load the adapters beneath it.")
 def serve(overrides: tuple[str, ...], **options: Any) -> None:
     """Serve a model or a run through OpenAI's chat-completions API."""
     keys = _keys(overrides)

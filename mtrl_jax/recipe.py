@@ -20,6 +20,7 @@ FORMAT_VERSION = 2
 VERSION_1_DEFAULTS = {
     "answer_format": "tags",
     "task_order": "shuffled",
+    "rollout_max_concurrency": 96,
     "max_update_kl": 0.0,
     "max_steps_without_signal": 0,
 }

@@ -1,7 +1,7 @@
 """The small records that every layer passes around."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,6 +46,8 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     stop: Sequence[str] = ()
+    stop_ids: Collection[int] | None = None
+    """In place of the sampler's own."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from pydantic import (
 
 from mtrl_jax.records import Sampling
 
+EPISODES_PER_COPY = 96
+
 
 class Trait(Enum):
     PATH = auto()
@@ -155,12 +157,18 @@ class RolloutSettings(Settings):
     sampling_max_tokens: PositiveInt = 4096
     max_turns: PositiveInt = 30
     max_failed_fraction: Annotated[Share, RESUMABLE] = 0.5
-    rollout_max_concurrency: Annotated[PositiveInt, RESUMABLE] = 96
+    rollout_max_concurrency: Annotated[PositiveInt | None, RESUMABLE] = None
     rollout_timeout: Annotated[PositiveFloat, RESUMABLE] = 600.0
     rollout_max_retries: Annotated[NonNegativeInt, RESUMABLE] = 3
     rollout_server_host: Annotated[str, RESUMABLE] = "127.0.0.1"
     rollout_server_port: Annotated[int, Field(ge=0, le=65535), RESUMABLE] = 0
     rollout_server_url: Annotated[str | None, RESUMABLE] = None
+    sampler_url: Annotated[Names, BeforeValidator(lambda urls: urls or []), RESUMABLE, OF_JOB] = []
+    sampler_adapter_dir: Annotated[str | None, RESUMABLE, OF_JOB] = None
+
+    def concurrency(self, copies: int = 1) -> int:
+        """How many episodes may be open, where this many copies of the model sample."""
+        return self.rollout_max_concurrency or EPISODES_PER_COPY * copies
 
     @property
     def sampling(self) -> Sampling:

@@ -15,7 +15,7 @@ def export(
     out = unused_folder(out)
     # Merging into bfloat16 weights would round most of a small update away.
     source = PolicySource.open(None, run, checkpoint, {"compute_dtype": "float32"})
-    policy = source.load()
+    policy = source.load(only_to_save=True)
     Display().say(f"Exporting {source.title}.")
     rows = [row for row in RunFolder(run).metrics() if 0 < row["step"] <= source.step]
     if (rows or not source.step) and not any(row["training/grad_norm"] for row in rows):

@@ -8,6 +8,7 @@ from mtrl_jax.envs.fingerprints import Fingerprint
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.display import Display
+from mtrl_jax.io.http_client import check_url
 from mtrl_jax.jobs.algorithm_checks import checked_objective, refuse_idle_keys
 from mtrl_jax.model.loading import Model
 from mtrl_jax.recipe import SCRATCH, Recipe
@@ -27,6 +28,10 @@ from mtrl_jax.training.sources import PolicySource, open_model, settle_answer_fo
 def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
     is_warm = bool(Checkpoints(run.path).steps())
     objective = checked_objective(recipe)
+    for url in recipe.sampler_url:
+        check_url(url, "sampler_url")
+    if recipe.sampler_url and not recipe.lora_rank:
+        raise UserError("sampler_url takes new weights only as an adapter. Set a lora_rank.")
     mixture = Mixture.of_prompts(recipe)
     teaching = mixture if not recipe.dataset else Mixture.of_env(recipe) if recipe.env else None
     for checked in dict.fromkeys(filter(None, (mixture, teaching))):

@@ -1,6 +1,7 @@
 """The processes of a job that spans hosts. Each runs the same loop on its share of the tasks."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,10 @@ def join(coordinator: str, processes: int | None, process_id: int | None) -> Non
         jax.distributed.initialize(**settings)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other processes: {error}") from error
+    if coordinator == "auto" and _is_alone_under_slurm():
+        # JAX would give it one GPU.
+        for maker in ("cuda", "rocm"):
+            jax.config.update(f"jax_{maker}_visible_devices", "all")
     gather(None)  # connects them while they are in step
 
 
@@ -75,3 +80,9 @@ def _watching_others() -> Iterator[None]:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         raise RunError(f"Another process of this job has stopped: {error}") from error
+
+
+def _is_alone_under_slurm() -> bool:
+    """Whether each host has one task, for which the user has chosen no devices."""
+    tasks, nodes = os.environ.get("SLURM_NTASKS"), os.environ.get("SLURM_STEP_NUM_NODES")
+    return bool(tasks) and tasks == nodes and "JAX_LOCAL_DEVICE_IDS" not in os.environ

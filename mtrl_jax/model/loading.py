@@ -77,9 +77,13 @@ class Model:
         """The base model, with a new adapter that changes nothing yet."""
         is_frozen = bool(self.config.lora_rank) or not trains
         weights = {"params": load_params(self.folder, self.config, self.placement, is_frozen)}
-        if self.config.lora_rank:
-            weights["lora"] = self.placement.jit(_new_adapter, self.config)(np.uint32(seed))
-        return weights
+        return weights | self.new_adapter(seed)
+
+    def new_adapter(self, seed: int) -> Weights:
+        """The "lora" collection, if the rank is above 0."""
+        if not self.config.lora_rank:
+            return {}
+        return {"lora": self.placement.jit(_new_adapter, self.config)(np.uint32(seed))}
 
 
 def _can_write_ids_from(chat: ChatFormat, first: int) -> bool:

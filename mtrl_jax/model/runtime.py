@@ -1,4 +1,4 @@
-"""Settings of the process that a job needs. A user's own cache and malloc settings win."""
+"""Settings of the process that a job needs. A user's own cache and memory settings win."""
 
 import ctypes
 import os
@@ -14,6 +14,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def prepare() -> None:
     # Only its tokenizers are used, yet without torch it warns that models won't be available.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")) for name in os.environ):
+        # JAX would take three quarters of a GPU at once, and never more. Jobs should share one.
+        os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_CLIENT_MEM_FRACTION="0.95")
     if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "mtrl_jax" / "xla"))

@@ -1,21 +1,25 @@
 """A policy in the formats that transformers, PEFT and vLLM load."""
 
 import json
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from flax.traverse_util import flatten_dict
 
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.io.files import read_json_object
+from mtrl_jax.model.adapters import write_adapter
 from mtrl_jax.model.config import NEEDS_FLOAT32, text_config
-from mtrl_jax.model.families import MULTIMODAL
-from mtrl_jax.model.huggingface import named_tensors, open_checkpoint, save_params, tensors_at
+from mtrl_jax.model.huggingface import (
+    named_tensors,
+    open_checkpoint,
+    param_shapes,
+    save_params,
+    tensors_at,
+)
 from mtrl_jax.model.loading import Model
-from mtrl_jax.model.tensor_files import NamedTensors, save_file_of
+from mtrl_jax.model.tensor_files import NamedTensors
 from mtrl_jax.model.transformer import Weights
 
 
@@ -28,7 +32,7 @@ def save_policy(
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         if adapter_of:
-            _write_adapter(partial, model, weights["lora"], adapter_of)
+            write_adapter(partial, model, weights["lora"], adapter_of)
         else:
             _write_model(partial, model, weights)
         spare = range(model.config.token_count, model.config.vocab_size) if adapter_of else ()
@@ -42,38 +46,12 @@ def save_policy(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_adapter(folder: Path, model: Model, lora: Weights, base: str) -> None:
-    """PEFT's layout."""
-    multimodal = MULTIMODAL.get(read_json_object(model.folder / "config.json")["model_type"])
-    root = multimodal.text_module if multimodal else "model"
-    tensors = (
-        (f"base_model.model.{root}{name.removeprefix('model')[:-2]}.lora_{name[-1]}.weight", tensor)
-        for name, tensor in named_tensors(model.config, lora)
-    )
-    save_file_of(tensors, folder / "adapter_model.safetensors")
-    modules = sorted({path[-2] for path in flatten_dict(lora)})
-    # A vision tower beside the text model has modules of the same names.
-    in_text_model = rf"{re.escape(root)}\..*\.({'|'.join(modules)})"
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": model.revision,
-        "r": model.config.lora_rank,
-        "lora_alpha": model.config.lora_alpha,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": modules if root == "model" else in_text_model,
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1) + "\n")
-
-
 def _merged_tensors(model: Model, weights: Weights) -> NamedTensors:
     """In float32, from the base's files, since frozen weights may have been rounded on loading."""
     config = model.config
     lora = dict(named_tensors(config, weights["lora"]))
     with open_checkpoint(model.folder, config) as checkpoint:
-        for path, array in flatten_dict(weights["params"]).items():
+        for path, array in param_shapes(config, frozen=True).items():
             for name, layer in tensors_at(config, path):
                 tensor = checkpoint.read(name, array.shape[len(layer) :]).astype(np.float32)
                 if f"{(module := name.removesuffix('.weight'))}.A" in lora:

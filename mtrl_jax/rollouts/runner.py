@@ -55,7 +55,7 @@ class EpisodeRunner:
         self.counts = Counter(started=0, finished=0, failed=0, timed_out=0, cancelled=0)
         """Attempts: each one that started ends under exactly one of the other names."""
         self.unfinished = self.delivered = 0
-        self._slots = asyncio.Semaphore(settings.rollout_max_concurrency)
+        self._slots = asyncio.Semaphore(settings.concurrency())
 
     async def groups(
         self,
@@ -80,7 +80,7 @@ class EpisodeRunner:
 
     def _count_unfinished(self, change: int) -> None:
         self.unfinished += change
-        self._on_active(min(self.unfinished, self.settings.rollout_max_concurrency))
+        self._on_active(min(self.unfinished, self.settings.concurrency()))
 
     async def _episode(self, task: Task, sampling: Sampling, seed: int, trains: bool) -> Episode:
         retried: list[Blame] = []

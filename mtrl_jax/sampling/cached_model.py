@@ -40,7 +40,7 @@ class CachedModel:
             for number, layer in enumerate(stack.layers)
         )
         self.pools: list[stages.Arrays] = []
-        self._desks: list[stages.Desk] = []
+        self.desks: list[stages.Desk] = []
 
     def load(self, weights: Weights) -> None:
         self._weights = weights
@@ -51,10 +51,8 @@ class CachedModel:
             for stack in self.config.stacks
         ]
         # A step that failed may have used a pool up.
-        if not self.pools or any(
-            a.is_deleted() for a in jax.tree.leaves((self.pools, self._desks))
-        ):
-            self._desks = [
+        if not self.pools or any(a.is_deleted() for a in jax.tree.leaves((self.pools, self.desks))):
+            self.desks = [
                 self._placement.jit(stages.empty_desk, self.config, stack.mixer, self._rows)()
                 for stack in self.config.stacks
             ]
@@ -84,7 +82,7 @@ class CachedModel:
             open_layer, recur, close_layer = programs[kind]
             own = stages.LayerWeights(*self._layers[kind][number]), x, rotations[kind]
             (inputs, sums), self.pools[layer] = open_layer(
-                *own, slots, self._desks[kind], self.pools[layer]
+                *own, slots, self.desks[kind], self.pools[layer]
             )
             if isinstance(mixer := config.stacks[kind].mixer, Attention):
                 for plan in rounds[mixer.sliding_window]:
@@ -92,7 +90,7 @@ class CachedModel:
             else:
                 for plan in pieces:
                     sums, self.pools[layer] = recur(inputs, plan, sums, self.pools[layer])
-            x, self._desks[kind] = close_layer(*own, sums), stages.Desk(inputs, sums)
+            x, self.desks[kind] = close_layer(*own, sums), stages.Desk(inputs, sums)
         return x
 
     def draw(self, outputs: Array, rows: np.ndarray, draws: stages.Draws) -> Array:

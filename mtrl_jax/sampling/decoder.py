@@ -197,12 +197,12 @@ class Decoder:
                 raise RunError("The model's logits are not finite.")
             if not request.logprobs:
                 request.version = self._version
-            request.tokens.append(token)
-            request.sort_key += token.to_bytes(4, "big")
+            request.add_token(token)
             request.logprobs.append(logprob)
             request.entropy += entropy
             at_cap = len(request.logprobs) == request.sampling.max_tokens
-            request.done = at_cap or token in self.stop_ids
+            stop_ids = request.sampling.stop_ids
+            request.done = at_cap or token in (self.stop_ids if stop_ids is None else stop_ids)
             if request.watch and request.watch(request.tokens[request.prompt_length :]):
                 request.done = True
 

@@ -41,6 +41,10 @@ class Request:
         """At most this many tokens must be computed before the next is drawn."""
         return len(self.tokens) - len(self.path)
 
+    def add_token(self, token: int) -> None:
+        self.tokens.append(token)
+        self.sort_key += token.to_bytes(4, "big")
+
     def sample(self) -> Sample:
         prompt, ids = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
         cached = max(self.prompt_length - self.prefilled, 0)

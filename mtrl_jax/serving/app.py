@@ -52,9 +52,9 @@ def json_response(body: Any, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
 
 
-def model_list(name: str) -> Response:
-    model = {"id": name, "object": "model", "created": 0, "owned_by": "mtrl_jax"}
-    return json_response({"object": "list", "data": [model]})
+def model_list(*names: str) -> Response:
+    models = [{"id": n, "object": "model", "created": 0, "owned_by": "mtrl_jax"} for n in names]
+    return json_response({"object": "list", "data": models})
 
 
 async def read_body(request: Request, shape: type[Body]) -> Body:

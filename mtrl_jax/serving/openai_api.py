@@ -47,7 +47,7 @@ async def complete(
 
     work = asyncio.ensure_future(generate_all())
     work.add_done_callback(lambda _: texts.put_nowait(None))
-    watcher = asyncio.create_task(_cancel_on_disconnect(request, work))
+    watcher = asyncio.create_task(cancel_on_disconnect(request, work))
     try:
         # The status line waits for the first token, so that a refusal is still a 4xx.
         first = await texts.get()
@@ -79,7 +79,7 @@ async def complete(
     )
 
 
-async def _cancel_on_disconnect(request: Request, work: asyncio.Future[list[Turn]]) -> None:
+async def cancel_on_disconnect(request: Request, work: asyncio.Future[Any]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     work.cancel()
@@ -145,7 +145,10 @@ def _ending(turn: Turn, token_text: TokenText | None) -> dict[str, Any]:
 
 
 def _usage(turns: Sequence[Turn]) -> dict[str, Any]:
-    samples = [turn.sample or Sample((), (), ()) for turn in turns]
+    return usage([turn.sample or Sample((), (), ()) for turn in turns])
+
+
+def usage(samples: Sequence[Sample]) -> dict[str, Any]:
     prompt, written = len(samples[0].prompt_ids), sum(len(sample.ids) for sample in samples)
     return {
         "prompt_tokens": prompt,

@@ -13,6 +13,7 @@ from mtrl_jax.serving.agents import find_agent
 from mtrl_jax.settings import RolloutSettings, TaskSettings
 from mtrl_jax.training import held_out
 from mtrl_jax.training.policy import Policy
+from mtrl_jax.training.remote_policy import responding_remotely
 from mtrl_jax.training.sources import settle_answer_format
 
 
@@ -45,8 +46,13 @@ def collecting(
     policy: Policy, settings: RolloutSettings, mixture: Mixture, agent: Agent, **options: Any
 ) -> Iterator[Collector]:
     """For tasks that are loaded already. `options` are the collector's."""
+    copies = len(settings.sampler_url) or policy.model.placement.lanes
+    settings = settings.model_copy(update={"rollout_max_concurrency": settings.concurrency(copies)})
+    sampling = (
+        responding_remotely(policy, settings) if settings.sampler_url else policy.responding()
+    )
     with (
-        policy.responding() as responder,
+        sampling as responder,
         Collector(settings, mixture, responder, agent, responder.sampler, **options) as collector,
     ):
         yield collector

@@ -85,8 +85,10 @@ class PolicySource:
         )
         return f"{self.name}, step {self.step}" + " (its best on validation)" * is_best
 
-    def load(self) -> Policy:
-        weights = self.model.load_weights(self.recipe.seed, self.trains)
+    def load(self, only_to_save: bool = False) -> Policy:
+        """Saving a policy with an adapter needs none of the base model in memory."""
+        adapter = self.model.new_adapter(self.recipe.seed) if only_to_save else {}
+        weights = adapter or self.model.load_weights(self.recipe.seed, self.trains)
         policy = Policy.of(self.model, self.recipe, weights, self.run)
         if not self.run:
             return policy

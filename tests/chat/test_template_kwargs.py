@@ -15,6 +15,7 @@ from mtrl_jax.model.loading import Model
 from mtrl_jax.recipe import Recipe, parse_overrides
 from mtrl_jax.records import Sampling
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.serving.adapter_shelf import AdapterShelf
 from mtrl_jax.serving.policy_server import policy_app
 
 OFF = {"enable_thinking": False}
@@ -73,7 +74,9 @@ def test_an_endpoint_is_sent_the_recipes_key():
 
 def served(puppet, **body):
     async def post():
-        transport = httpx.ASGITransport(policy_app(puppet.responder, Sampling(99), "m", None))
+        shelf = AdapterShelf(puppet, None, None, None)
+        app = policy_app(puppet.responder, shelf, 256, Sampling(99), "m", None)
+        transport = httpx.ASGITransport(app)
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await client.post("/v1/chat/completions", json={"messages": QUESTION} | body)
 

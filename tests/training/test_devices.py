@@ -12,6 +12,7 @@ from random_models import FAMILIES, as_batch, flat, random_episodes, random_poli
 from mtrl_jax import train
 from mtrl_jax.algorithms.objective import Objective
 from mtrl_jax.algorithms.packing import pack
+from mtrl_jax.model import hosts
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import split_trainable
 from mtrl_jax.records import Sampling
@@ -110,3 +111,14 @@ def test_when_a_process_dies_the_other_stops_and_the_run_resumes(quick):
     rows = train("tiny", "run", resume=True, max_steps=last, progress=False).metrics
     assert [row["step"] for row in rows] == list(range(last + 1))
     assert {row["training/num_trajectories"] for row in rows[1:]} == {32}
+
+
+@pytest.mark.parametrize(("tasks", "visible"), [("2", "all"), ("16", "3")])
+def test_a_slurm_task_that_has_its_host_to_itself_takes_all_its_gpus(tasks, visible, monkeypatch):
+    settings = {"jax_cuda_visible_devices": "3"}  # as JAX leaves it
+    monkeypatch.setenv("SLURM_NTASKS", tasks)
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **_: None)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    hosts.join("auto", None, None)
+    assert settings["jax_cuda_visible_devices"] == visible

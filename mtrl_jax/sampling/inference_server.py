@@ -1,0 +1,130 @@
+"""One server that samples for us, through vLLM's routes for token ids and adapters."""
+
+import asyncio
+import math
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from mtrl_jax.errors import UserError
+from mtrl_jax.io.http_client import check_url, is_outage_status, public_part, send
+from mtrl_jax.records import Sample, Sampling
+from mtrl_jax.redaction import HIDDEN, hide_secrets
+
+API_KEY_VARIABLE = "MTRL_SAMPLER_KEY"
+_PLAIN_SAMPLING = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "watermarking": False}
+"""vLLM would otherwise take these from the model's generation_config.json, or its own flags."""
+_NO_ADAPTER_ROUTES = (
+    "Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or `mtrl serve` with "
+    "--adapters-from."
+)
+_UNREADABLE_ADAPTER = (
+    "The server must see sampler_adapter_dir under the same path, and vLLM needs a "
+    "--max-lora-rank of at least lora_rank."
+)
+
+
+@dataclass(eq=False)
+class Version:
+    """Published weights: an adapter that is known by its folder's name, or else the base model."""
+
+    number: int
+    folder: Path | None
+    open_requests: int = 0
+
+
+class InferenceServer:
+    """It raises ConnectionError for what may pass, and UserError for what will not."""
+
+    def __init__(self, url: str) -> None:
+        self._url = httpx.URL(check_url(url, "sampler_url"))
+        self.name = public_part(url.strip())
+        self._loaded: set[Version] = set()
+        self._loading = asyncio.Lock()
+
+    async def complete(
+        self,
+        version: Version,
+        prompt_ids: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        stop_ids: Collection[int],
+    ) -> Sample:
+        body = _PLAIN_SAMPLING | {
+            "model": version.folder and version.folder.name,
+            "prompt": list(prompt_ids),
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "seed": seed % 2**63,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(stop_ids),
+        }
+        await self._load(version)
+        reply = await self._post("completions", body)
+        if reply.status_code == 404 and version.folder:  # it was restarted
+            self._loaded.discard(version)
+            await self._load(version)
+            reply = await self._post("completions", body)
+        self._require_success(reply, {404: "sampler_url should end in /v1."})
+        return self._sample(reply, prompt_ids, version, sampling.max_tokens)
+
+    async def unload(self, version: Version) -> None:
+        if version.folder and version in self._loaded:
+            self._loaded.discard(version)
+            await self._post("unload_lora_adapter", {"lora_name": version.folder.name})
+
+    async def _load(self, version: Version) -> None:
+        async with self._loading:
+            if not version.folder or version in self._loaded:
+                return
+            body = {"lora_name": version.folder.name, "lora_path": str(version.folder)}
+            reply = await self._post("load_lora_adapter", body)
+            if "already been loaded" not in reply.text:
+                has_route = "adapter" in reply.text.lower()
+                hint = (
+                    _UNREADABLE_ADAPTER
+                    if has_route
+                    else f"{_NO_ADAPTER_ROUTES} The URL ends in /v1."
+                )
+                self._require_success(
+                    reply, {404: hint, 400: _UNREADABLE_ADAPTER, 500: _UNREADABLE_ADAPTER}
+                )
+            self._loaded.add(version)
+
+    async def _post(self, route: str, body: dict[str, Any]) -> httpx.Response:
+        url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
+        return await send(str(url), body, {"Authorization": f"Bearer {_key()}"} if _key() else {})
+
+    def _require_success(self, reply: httpx.Response, hints: dict[int, str]) -> None:
+        if reply.is_success:
+            return
+        text = hide_secrets(reply.text[:4000].replace(_key() or HIDDEN, HIDDEN))[:600]
+        hint = (hints | {401: f"Set {API_KEY_VARIABLE}."}).get(reply.status_code, "")
+        kind = ConnectionError if is_outage_status(reply.status_code) and not hint else UserError
+        raise kind(f"{self.name} answered {reply.status_code}: {text} {hint}".strip())
+
+    def _sample(
+        self, reply: httpx.Response, prompt_ids: Sequence[int], version: Version, most: int
+    ) -> Sample:
+        try:
+            choice = (body := reply.json())["choices"][0]
+            ids = [int(token) for token in choice["token_ids"]]
+            logprobs = [float(own) for own in choice["logprobs"]["token_logprobs"]]
+            details = (body.get("usage") or {}).get("prompt_tokens_details") or {}
+            cached = int(details.get("cached_tokens") or 0)
+            if not (0 < len(ids) == len(logprobs) <= most and math.isfinite(sum(logprobs))):
+                raise ValueError
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UserError(f"{self.name} sent no token ids with a log-prob for each.") from error
+        return Sample(list(prompt_ids), ids, logprobs, version.number, cached_tokens=cached)
+
+
+def _key() -> str:
+    return os.environ.get(API_KEY_VARIABLE, "").strip()

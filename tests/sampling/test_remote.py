@@ -1,0 +1,234 @@
+import asyncio
+import json
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import jax
+import numpy as np
+import pytest
+from helpers import background, free_port, http_server, is_listening, wait_until
+from random_models import flat
+
+from mtrl_jax import RunError, UserError, export, load_policy, open_collector, train
+from mtrl_jax.model.adapters import read_adapter
+from mtrl_jax.records import Sampling
+from mtrl_jax.sampling import remote
+from mtrl_jax.serving.adapter_shelf import AdapterShelf
+
+
+class FakeServer:
+    """Answers as vLLM does, with the ids 5, 6 and 7."""
+
+    def __init__(self, logprobs=lambda body: [-1.0] * 3):
+        self.logprobs, self.adapters, self.asked, self.is_down = logprobs, set(), [], False
+
+    def __call__(self, body, headers):
+        if self.is_down:
+            return 503, {}
+        if "lora_path" in body:
+            assert Path(body["lora_path"]).is_dir()
+            self.adapters.add(body["lora_name"])
+        elif "lora_name" in body:
+            self.adapters.discard(body["lora_name"])
+        elif body["model"] not in self.adapters:
+            return 404, {"error": {"message": f"The model `{body['model']}` does not exist."}}
+        else:
+            self.asked.append(body)
+            choice = {"token_ids": [5, 6, 7], "logprobs": {"token_logprobs": self.logprobs(body)}}
+            return {"choices": [choice], "usage": {"prompt_tokens_details": None}}
+        return "Success"
+
+
+@contextmanager
+def sampler_on(*servers):
+    def write(weights, folder):
+        folder.mkdir()
+        return True
+
+    with ExitStack() as stack:
+        urls = [f"{stack.enter_context(http_server(server))}/v1" for server in servers]
+        sampler = remote.RemoteSampler(urls, {7}, Path.cwd(), write, lambda *_: None)
+        stack.enter_context(closing(sampler)).publish(object(), 0)
+        yield sampler
+
+
+def generate(sampler, episode=0, watch=None):
+    return asyncio.run(sampler.generate([1, 2], Sampling(9), 2**64 - 1, watch, episode))
+
+
+@pytest.fixture(scope="module")
+def base(tiny_run, tmp_path_factory):
+    return export(tiny_run, tmp_path_factory.mktemp("remote") / "base", checkpoint=0)
+
+
+@pytest.fixture(scope="module")
+def policy(base):
+    keys = {"lora_rank": 4, "compute_dtype": "float32", "micro_batch_tokens": 128}
+    return load_policy(base, env="refund", **keys)
+
+
+def test_each_version_gets_a_new_name_and_old_ones_are_unloaded():
+    with sampler_on(server := FakeServer()) as sampler:
+        versions = []
+        for version in (1, 2, 2):
+            sampler.publish(object(), version)
+            versions.append(generate(sampler).version)
+            assert len(server.adapters) == len(list(Path().iterdir())) == 1
+        assert versions == [1, 2, 2]
+    assert len({body["model"] for body in server.asked}) == 3
+    assert not server.adapters and not list(Path().iterdir())
+    assert server.asked[0]["stop_token_ids"] == [7] and server.asked[0]["seed"] < 2**63
+
+
+def test_a_reply_ends_at_its_stop_text():
+    with sampler_on(FakeServer()) as sampler:
+        sample = generate(sampler, watch=lambda ids: ids[-1] == 6)
+    assert (sample.ids, sample.logprobs) == ([5, 6], [-1, -1])
+
+
+def test_episodes_are_spread_and_survive_a_restart(monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_S", 0.0)
+    with sampler_on(first := FakeServer(), second := FakeServer()) as sampler:
+        for episode in range(4):
+            generate(sampler, episode)
+        assert len(first.asked) == len(second.asked) == 2
+        second.adapters.clear()
+        generate(sampler, 1)
+        assert len(second.asked) == 3
+        monkeypatch.setattr(remote, "RETRY_S", 0.05)
+        second.is_down = True
+        generate(sampler, 1)
+        assert len(first.asked) == 3
+        first.is_down = True
+        monkeypatch.setattr(remote, "OUTAGE_S", 0.2)
+        with pytest.raises(RunError, match="No server answered"):
+            generate(sampler)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((404, {"detail": "Not Found"}), "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+        ((500, {"error": "LoRA rank 32 is greater than max_lora_rank 16."}), "--max-lora-rank"),
+        ((401, {}), "MTRL_SAMPLER_KEY"),
+        ({"choices": [{"text": "hello"}]}, "no token ids"),
+    ],
+)
+def test_a_server_that_cannot_serve_is_named_with_the_fix(answer, message):
+    with sampler_on(lambda *_: answer) as sampler, pytest.raises(UserError, match=message):
+        generate(sampler)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "shift", "message"),
+    [(0.5, 0, None), (1, 0, "--logprobs-mode processed_logprobs"), (0.5, 0.5, "--dtype float32")],
+)
+def test_a_server_must_agree_with_the_learner(policy, temperature, shift, message):
+    def logprobs(body):
+        scores = replace(policy, temperature=temperature).logprobs([[*body["prompt"], 5, 6, 7]])
+        return (scores[0][-3:] - shift).tolist()
+
+    with http_server(FakeServer(logprobs)) as url, ExitStack() as stack:
+        if message:
+            stack.enter_context(pytest.raises(UserError, match=message))
+        with open_collector(replace(policy, temperature=0.9), sampler_url=f"{url}/v1") as collector:
+            assert collector.settings.concurrency() == 96
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"lora_rank": 0}, "lora_rank"),
+        ({"sampling_top_p": 0.9}, "top_p"),
+        ({"sampler_url": "a:1"}, "http"),
+    ],
+)
+def test_what_no_server_could_do_is_refused_before_training(keys, message):
+    with pytest.raises(UserError, match=message):
+        train("tiny", "run", **{"sampler_url": "http://127.0.0.1:1/v1", "lora_rank": 4} | keys)
+
+
+def test_an_adapter_of_a_lower_rank_and_another_scale_is_read_as_the_same_policy(policy, base):
+    rng = np.random.default_rng(0)
+    drawn = jax.tree.map(lambda own: rng.normal(0, 0.02, own.shape).astype("f"), policy.trainable)
+    folder = (trained := policy.with_weights(drawn)).save("adapter")
+    assert (flat(read_adapter(folder, policy.model, drawn["lora"])) == flat(drawn)).all()
+    wider = load_policy(
+        base, lora_rank=8, lora_alpha=8, compute_dtype="float32", micro_batch_tokens=128
+    )
+    loaded = wider.with_weights({"lora": read_adapter(folder, wider.model, wider.weights["lora"])})
+    ids = [list(range(20))]
+    assert loaded.logprobs(ids)[0] == pytest.approx(trained.logprobs(ids)[0], abs=1e-3)
+    assert loaded.logprobs(ids)[0] != pytest.approx(policy.logprobs(ids)[0], abs=0.1)
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    for change, message in (
+        ({"r": 64}, "lora_rank=64"),
+        ({"r": 2}, "another"),
+        ({"use_dora": 1}, "dora"),
+    ):
+        (folder / "adapter_config.json").write_text(json.dumps(settings | change))
+        with pytest.raises(UserError, match=message):
+            read_adapter(folder, policy.model, drawn["lora"])
+
+
+def test_adapters_take_turns_and_come_only_from_their_folder(tmp_path):
+    class Publisher:
+        weights = "own"
+
+        def publish(self, weights, version):
+            self.weights = weights
+
+    async def scenario():
+        shelf = AdapterShelf(sampler := Publisher(), "own", tmp_path, lambda path: path.name)
+        for name in "ab":
+            await shelf.load(name, str(tmp_path / name))
+        with pytest.raises(UserError, match="outside"):
+            await shelf.load("c", str(tmp_path / ".." / "c"))
+
+        async def ask(name):
+            async with shelf.running(name):
+                await asyncio.sleep(0.01)
+                return sampler.weights
+
+        return await asyncio.gather(*map(ask, ["a", "a", "b", None, "a"]))
+
+    assert asyncio.run(scenario()) == ["a", "a", "b", "own", "a"]
+
+
+@pytest.mark.slow
+def test_a_run_trains_through_mtrl_serve_and_outlives_its_restart(base, tmp_path):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/v1"
+    command = (
+        "-m",
+        "mtrl_jax",
+        "serve",
+        "--model",
+        base,
+        "--port",
+        port,
+        "--adapters-from",
+        tmp_path,
+    )
+    keys = {"model_name_or_path": base, "env": "refund", "lora_rank": 8, "temperature": 0.9}
+    keys |= {"global_batch_size": 8, "group_size": 4, "max_steps": 4, "max_eval_tasks": 8}
+    keys |= {"sampling_max_tokens": 48, "max_turns": 8, "max_steps_off_policy": 0}
+    keys |= {"sampler_url": url, "sampler_adapter_dir": str(tmp_path / "adapters")}
+    keys |= {"compute_dtype": "float32", "mlflow_experiment": None, "answer_format": "tags"}
+    with ExitStack() as servers:
+        first = servers.enter_context(background(*command))
+        wait_until(lambda: is_listening(port), first)
+
+        def restart(row):
+            if row["step"] == 2:
+                first.kill()
+                first.wait()
+                servers.enter_context(background(*command))
+
+        rows = train(keys, "run", on_step=restart, progress=False).metrics[1:]
+        assert [model["id"] for model in httpx.get(f"{url}/models").json()["data"]] == [str(base)]
+    assert [row["step"] for row in rows] == [1, 2, 3, 4]
+    assert all(row["training/grad_norm"] and row["training/logprob_gap"] < 1e-3 for row in rows)
+    assert not list((tmp_path / "adapters").iterdir())
