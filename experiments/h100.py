@@ -37,6 +37,7 @@ from mtrl_jax.training.rows import add_row_gradient, empty_totals, empty_trunk, 
 
 RECIPES = ("qwen3-4b", "gpt-oss-20b", "gemma-4-31b", "qwen3.6-27b")
 REQUESTS, SHARED_TOKENS, OWN_TOKENS = 96, 1000, 1250
+H100_BYTES = 80e9
 ZERO = np.float32(0)
 
 
@@ -46,6 +47,10 @@ class Compiling(Placement):
 
     calls: list = field(default_factory=list, compare=False)
     compiled: dict = field(default_factory=dict, compare=False)
+
+    @property
+    def memory(self):
+        return H100_BYTES * len(self.devices)
 
     def put(self, tree):
         def abstract(array, sharding):
@@ -192,6 +197,9 @@ def measure(devices, name, **keys):
     if decoder.capacity >= SHARED_TOKENS + REQUESTS * (OWN_TOKENS + 1):
         of_token, new = decoding(decoder)
         programs, costs = programs + of_token, token_costs(of_token, new)
+    layers = [own for stack in decoder.model.layers for own, _ in stack]
+    is_copied = len(jax.tree.leaves(layers)[0]) == 1
+    sizes["sampler's copy of the layers"] = bytes_per_device(layers) * is_copied
     sizes["cache"] = bytes_per_device((decoder.model.pools, decoder.model.desks))
     sizes["sampler's temporaries"] = working_memory(programs)
     sizes["sum"] = sum(sizes.values())

@@ -23,6 +23,8 @@ _SPLITS_OUTPUTS |= {"embed_tokens", "lm_head"}
 _SPLITS_INPUTS = {"o_proj", "out_proj", "down_proj", "output_linear"}
 _HEADS_AXES = {"kv": -2, "memory": -3, "keys": -2, "values": -2, "by_head": -3}
 """Of what layers keep about earlier tokens, and what passes between the sampler's stages."""
+SMALL_SHARE = 0.1
+"""Of the devices' memory."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
 
 
@@ -38,6 +40,11 @@ class Placement:
     @property
     def on_cpu(self) -> bool:
         return self.devices[0].platform == "cpu"
+
+    @property
+    def memory(self) -> int:
+        """Bytes in all devices together; 0 for CPUs."""
+        return (self.devices[0].memory_stats() or {}).get("bytes_limit", 0) * len(self.devices)
 
     @property
     def lanes(self) -> int:
@@ -79,19 +86,23 @@ class Placement:
         shardings = [self.lane(index).sharding((), ()) for index in range(self.lanes)]
         return [jax.tree.map(partial(_reassemble, sharding=own), tree) for own in shardings]
 
-    def unstack(self, stacked: Any) -> list[tuple[Any, Any]]:
-        """For each entry along the arrays' first axis: a stack that holds it, and its place there.
+    def unstack(self, stacks: list[Any]) -> list[list[tuple[Any, Any]]]:
+        """For each entry along each stack's first axis: a stack that holds it, and its place there.
 
-        Nothing is copied. A CPU would copy an entry each time that a program takes it out of a
-        stack, so there each gets a stack of its own, which is a view of the same memory.
+        A program copies an entry each time that it takes one out of several. So each gets a stack
+        of its own: on a CPU a view of the same memory, and elsewhere a copy, if that is small.
         """
-        entries = range(len(jax.tree.leaves(stacked)[0]))
-        if not self.on_cpu or len(self.devices) > 1:
-            return [(stacked, number) for number in self.put([np.int32(n) for n in entries])]
-        views = [
-            jax.tree.map(lambda own, n=n: np.asarray(own)[n : n + 1], stacked) for n in entries
-        ]
-        return jax.device_put([(own, np.int32(0)) for own in views], self.sharding((), ()))
+        size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(stacks))
+
+        def entry(stack: Any, number: int) -> tuple[Any, Any]:
+            if self.on_cpu and len(self.devices) == 1:
+                views = jax.tree.map(lambda array: np.asarray(array)[number : number + 1], stack)
+                return jax.device_put((views, np.int32(0)), self.sharding((), ()))
+            if size <= SMALL_SHARE * self.memory:
+                return self.jit(_one_entry)(stack, np.int32(number)), self.put(np.int32(0))
+            return stack, self.put(np.int32(number))
+
+        return [[entry(own, n) for n in range(len(jax.tree.leaves(own)[0]))] for own in stacks]
 
     @cache  # noqa: B019
     def jit(self, function: Callable[..., Any], *static: Any, donate: tuple[int, ...] = ()) -> Any:
@@ -150,6 +161,10 @@ def _split_axis(names: set[Any], rank: int) -> int | None:
     if names & _SPLITS_OUTPUTS and "A" not in names:
         return -1 if "bias" in names else -2
     return -1 if names & _SPLITS_INPUTS and not names & {"B", "bias"} else None
+
+
+def _one_entry(stack: Any, number: jax.Array) -> Any:
+    return jax.tree.map(lambda array: array[number][None], stack)
 
 
 @jax.jit

@@ -40,16 +40,16 @@ class CachedModel:
             for number, layer in enumerate(stack.layers)
         )
         self.pools: list[stages.Arrays] = []
+        self.layers: list[list[tuple[Weights, Any]]] = []
         self.desks: list[stages.Desk] = []
 
     def load(self, weights: Weights) -> None:
-        self._weights = weights
-        self._layers = [
-            self._placement.unstack(
-                {name: reduce(getitem, stack.path, own) for name, own in weights.items()}
-            )
+        stacks = [
+            {name: reduce(getitem, stack.path, own) for name, own in weights.items()}
             for stack in self.config.stacks
         ]
+        self._weights, self.layers = weights, []  # any copies of the old ones go first
+        self.layers = self._placement.unstack(stacks)
         # A step that failed may have used a pool up.
         if not self.pools or any(a.is_deleted() for a in jax.tree.leaves((self.pools, self.desks))):
             self.desks = [
@@ -80,7 +80,7 @@ class CachedModel:
         ]
         for layer, kind, number in self._order:
             open_layer, recur, close_layer = programs[kind]
-            own = stages.LayerWeights(*self._layers[kind][number]), x, rotations[kind]
+            own = stages.LayerWeights(*self.layers[kind][number]), x, rotations[kind]
             (inputs, sums), self.pools[layer] = open_layer(
                 *own, slots, self.desks[kind], self.pools[layer]
             )

@@ -252,5 +252,13 @@ def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
 
 def test_a_layers_weights_are_views_of_the_stack():
     stack = Placement.local().put(np.ones((3, 64, 64), np.float32))
-    for number, (own, place) in enumerate(Placement.local().unstack(stack)):
+    for number, (own, place) in enumerate(Placement.local().unstack([stack])[0]):
         assert np.shares_memory(np.asarray(own)[int(place)], np.asarray(stack)[number])
+
+
+@pytest.mark.parametrize("memory", [0, 1 << 40], ids=["in their stack", "copied"])
+def test_an_accelerators_layers_give_the_same(memory, one_shape, monkeypatch):
+    monkeypatch.setattr(decoder, "ACCELERATOR_SHAPES", decoder.CPU_SHAPES)
+    monkeypatch.setattr(Placement, "on_cpu", False)
+    monkeypatch.setattr(Placement, "memory", memory)
+    assert_exact(run(lambda sampler: sampler.generate([1, 2, 3] * 9, Sampling(6), 0)))
