@@ -96,7 +96,7 @@ class Placement:
 
         def entry(stack: Any, number: int) -> tuple[Any, Any]:
             if self.on_cpu and len(self.devices) == 1:
-                views = jax.tree.map(lambda array: np.asarray(array)[number : number + 1], stack)
+                views = jax.tree.map_with_path(partial(_view_of_entry, number), stack)
                 return jax.device_put((views, np.int32(0)), self.sharding((), ()))
             if size <= SMALL_SHARE * self.memory:
                 return self.jit(_one_entry)(stack, np.int32(number)), self.put(np.int32(0))
@@ -161,6 +161,13 @@ def _split_axis(names: set[Any], rank: int) -> int | None:
     if names & _SPLITS_OUTPUTS and "A" not in names:
         return -1 if "bias" in names else -2
     return -1 if names & _SPLITS_INPUTS and not names & {"B", "bias"} else None
+
+
+def _view_of_entry(number: int, path: Any, stack: jax.Array) -> np.ndarray:
+    view = np.asarray(stack)[number : number + 1]
+    # A program would copy stored bits to read them as bfloat16. Only experts are sliced further.
+    is_whole = view.dtype == np.uint16 and "experts" not in jax.tree_util.keystr(path)
+    return view.view(jax.numpy.bfloat16) if is_whole else view
 
 
 def _one_entry(stack: Any, number: jax.Array) -> Any:

@@ -80,22 +80,21 @@ def _linear_backward(dtype: str, saved: tuple[Array, Array], cotangent: Array) -
 def _weight_gradient(cotangent: Array, inputs: Array, dtype: str) -> Array:
     """A CPU contracts a left operand's first axis slowly and in float32, so one is transposed."""
 
-    def transposed(values: Array) -> Array:
-        # XLA would fold a transpose of floats back into the product.
-        rounded = from_storage(values, dtype)
-        bits = jax.lax.bitcast_convert_type(rounded, f"uint{8 * rounded.dtype.itemsize}")
-        return jax.lax.bitcast_convert_type(jax.lax.optimization_barrier(bits.T), dtype)
-
     def on_cpu() -> Array:
         if cotangent.shape[1] <= inputs.shape[1]:
-            return product("ot,ti->oi", transposed(cotangent), inputs, dtype)
-        return jax.lax.optimization_barrier(
-            product("it,to->io", transposed(inputs), cotangent, dtype)
-        ).T
+            return product("ot,ti->oi", _transposed(cotangent, dtype), inputs, dtype)
+        flipped = product("it,to->io", _transposed(inputs, dtype), cotangent, dtype)
+        return _transposed(flipped, "float32")
 
     return jax.lax.platform_dependent(
         cpu=on_cpu, default=lambda: product("to,ti->oi", cotangent, inputs, dtype)
     )
+
+
+def _transposed(values: Array, dtype: str) -> Array:
+    """By way of one axis, since XLA would fold a plain transpose back into the product."""
+    flat = jax.lax.optimization_barrier(from_storage(values, dtype).T.ravel())
+    return flat.reshape(values.shape[::-1])
 
 
 linear.defvjp(_linear_forward, _linear_backward)

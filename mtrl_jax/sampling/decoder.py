@@ -189,9 +189,8 @@ class Decoder:
         chosen = pad(np.array([distinct[key] for key in keys], np.int32), MAX_REQUESTS)
         draws = Draws(pad(temperatures, size, 1), pad(top_ps, size, 1), chosen, uniforms)
         drawn = self.model.draw(outputs, pad(sources.astype(np.int32), MAX_REQUESTS), draws)
-        for request, (number, logprob, entropy) in zip(
-            ready, np.asarray(drawn).T.tolist(), strict=False
-        ):
+        results = np.asarray(drawn).T.tolist()
+        for request, (number, logprob, entropy) in zip(ready, results, strict=False):
             token = int(number)
             if not math.isfinite(logprob):
                 raise RunError("The model's logits are not finite.")
@@ -216,10 +215,8 @@ class Decoder:
                 [Request([0] * min(size, self.capacity), Sampling(1, t), 0) for t in temperatures]
             )
         self._empty_caches()
-        new, blanks = (
-            self.plan([Request([0], Sampling(1), 0)])[1],
-            blank_rounds(self._shapes.tiers, self._most_tokens),
-        )
+        _, new, _ = self.plan([Request([0], Sampling(1), 0)])
+        blanks = blank_rounds(self._shapes.tiers, self._most_tokens)
         self.model.extend(new._replace(rounds=dict.fromkeys(new.rounds, blanks)))
         self.tokens_computed = 0
 

@@ -250,10 +250,12 @@ def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
     assert_exact(replying.sample())
 
 
-def test_a_layers_weights_are_views_of_the_stack():
-    stack = Placement.local().put(np.ones((3, 64, 64), np.float32))
+@pytest.mark.parametrize(("stored", "read"), [("float32", "float32"), ("uint16", "bfloat16")])
+def test_a_layers_weights_are_views_of_the_stack_that_need_no_conversion(stored, read):
+    stack = Placement.local().put(np.ones((3, 64, 64), stored))
     for number, (own, place) in enumerate(Placement.local().unstack([stack])[0]):
         assert np.shares_memory(np.asarray(own)[int(place)], np.asarray(stack)[number])
+        assert own.dtype == read
 
 
 @pytest.mark.parametrize("memory", [0, 1 << 40], ids=["in their stack", "copied"])

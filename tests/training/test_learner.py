@@ -248,18 +248,21 @@ def test_nothing_compiles_after_the_first_step(caplog):
     assert "XLA compilation" not in caplog.text
 
 
-def test_no_product_of_the_bfloat16_backward_pass_contracts_a_left_operands_first_axis():
-    """A CPU would run such a product in float32, several times slower."""
-    policy, batch = random_policy(replace(SMALL, dtype="bfloat16")), as_batch(random_episodes(0))
+def test_a_cpu_runs_every_product_of_the_bfloat16_backward_pass_in_bfloat16():
+    """It widens the operands of those that its fast library cannot take."""
+    policy, batch = (
+        random_policy(replace(SMALL, dtype="bfloat16", lora_rank=16)),
+        as_batch(random_episodes(0)),
+    )
     passes, row = policy.passes, pack(batch.sequences, 64)[0]
     inputs = np.float32(1), passes.pad([row], 64), pad_targets(row, 64, batch.tokens)
     totals = passes.empty_totals(policy.trainable, trunk := passes.empty_trunk())
     step = passes.gradient_step(OBJECTIVE, False)
     program = step.lower(*split_trainable(policy.weights), *inputs, trunk, totals).compile()
-    pattern = r"\[([\d,]+)\]\S* dot\(.*lhs_contracting_dims=\{(\d)\}"
-    products = re.findall(pattern, program.as_text())
+    types = dict(re.findall(r"(%\S+) = (\w+)\[", text := program.as_text()))
+    products = re.findall(r" dot\((%\S+), .*op_name=(\S+)", text)
     assert len(products) > 30
-    assert all(int(axis) == shape.count(",") for shape, axis in products)
+    assert not [name for operand, name in products if types[operand] != "bf16"]
 
 
 def test_without_an_adapter_an_update_reuses_the_memory_of_its_gradient_and_state():
