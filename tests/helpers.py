@@ -154,7 +154,7 @@ def is_listening(port):
 
 
 @contextmanager
-def http_server(handle, paths=None):
+def http_server(handle, paths=None, on_get=None):
     """Yields a loopback URL. `handle(body, headers)` gives JSON, or (status, JSON)."""
     paths = [] if paths is None else paths
 
@@ -162,7 +162,12 @@ def http_server(handle, paths=None):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             paths.append(self.path)
-            reply = handle(body, self.headers)
+            self.answer(handle(body, self.headers))
+
+        def do_GET(self):
+            self.answer(on_get() if on_get else (501, {}))
+
+        def answer(self, reply):
             status, reply = reply if isinstance(reply, tuple) else (200, reply)
             self.send_response(status)
             self.send_header("Retry-After", "0")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -48,8 +49,11 @@ def read_adapter(folder: Path, model: Model, like: Weights) -> Weights:
     rank, alpha = _rank_and_alpha(folder, config.lora_rank)
     try:
         stored = load_file(folder / TENSORS)
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, AttributeError, TypeError) as error:  # also unknown dtypes
         raise UserError(f"Cannot read {folder / TENSORS}: {error}") from error
+    modules = Counter(name.rpartition(".lora_")[0] for name in stored if ".lora_" in name)
+    if set(modules.values()) != {2}:
+        raise UserError(f"The adapter {folder} should have an A and a B for each of its modules.")
     lora = {path: np.zeros(own.shape, np.float32) for path, own in flatten_dict(like).items()}
     for path, stack in lora.items():
         is_down = path[-1] == "A"
@@ -58,10 +62,12 @@ def read_adapter(folder: Path, model: Model, like: Weights) -> Weights:
             place = stack[layer][:rank] if is_down else stack[layer][:, :rank]
             tensor = stored.pop(_peft_name(root, name), place)
             if tensor.shape != place.shape:
-                raise UserError(f"The adapter {folder} is for another model: see {name}.")
+                raise UserError(f"The adapter {folder} is for another model or rank: see {name}.")
             place[:] = tensor.astype(np.float32) * scale
     if stored:
         raise UserError(f"The adapter {folder} has {min(stored)}, which this model cannot take.")
+    if not all(np.isfinite(stack).all() for stack in lora.values()):
+        raise UserError(f"The adapter {folder} has values that are not finite.")
     return unflatten_dict(lora)
 
 

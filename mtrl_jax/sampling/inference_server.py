@@ -1,6 +1,7 @@
 """One server that samples for us, through vLLM's routes for token ids and adapters."""
 
 import asyncio
+import contextlib
 import math
 import os
 from collections.abc import Collection, Sequence
@@ -18,13 +19,11 @@ from mtrl_jax.redaction import HIDDEN, hide_secrets
 API_KEY_VARIABLE = "MTRL_SAMPLER_KEY"
 _PLAIN_SAMPLING = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "watermarking": False}
 """vLLM would otherwise take these from the model's generation_config.json, or its own flags."""
+SILENCE_S = 30.0
+"""A request that takes this long makes us ask for the models, which must come as quickly."""
 _NO_ADAPTER_ROUTES = (
     "Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or `mtrl serve` with "
     "--adapters-from."
-)
-_UNREADABLE_ADAPTER = (
-    "The server must see sampler_adapter_dir under the same path, and vLLM needs a "
-    "--max-lora-rank of at least lora_rank."
 )
 
 
@@ -45,6 +44,17 @@ class InferenceServer:
         self.name = public_part(url.strip())
         self._loaded: set[Version] = set()
         self._loading = asyncio.Lock()
+
+    async def require_window(self, window: int) -> None:
+        """A shorter one would fail only the long episodes, and so bias the training."""
+        reply = await asyncio.wait_for(self._send("models"), SILENCE_S)
+        self._require_success(reply, {404: "sampler_url should end in /v1."})
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if (its := reply.json()["data"][0]["max_model_len"]) < window:
+                raise UserError(
+                    f"{self.name} holds {its} tokens, and max_sequence_length is {window}. Lower "
+                    "that, or raise vLLM's --max-model-len or `mtrl serve`'s max_sequence_length."
+                )
 
     async def complete(
         self,
@@ -72,7 +82,7 @@ class InferenceServer:
             self._loaded.discard(version)
             await self._load(version)
             reply = await self._post("completions", body)
-        self._require_success(reply, {404: "sampler_url should end in /v1."})
+        self._require_success(reply, {})
         return self._sample(reply, prompt_ids, version, sampling.max_tokens)
 
     async def unload(self, version: Version) -> None:
@@ -87,25 +97,33 @@ class InferenceServer:
             body = {"lora_name": version.folder.name, "lora_path": str(version.folder)}
             reply = await self._post("load_lora_adapter", body)
             if "already been loaded" not in reply.text:
-                has_route = "adapter" in reply.text.lower()
-                hint = (
-                    _UNREADABLE_ADAPTER
-                    if has_route
-                    else f"{_NO_ADAPTER_ROUTES} The URL ends in /v1."
-                )
-                self._require_success(
-                    reply, {404: hint, 400: _UNREADABLE_ADAPTER, 500: _UNREADABLE_ADAPTER}
-                )
+                hint = _loading_hint(reply.text.lower(), version.folder)
+                self._require_success(reply, dict.fromkeys((400, 404, 500), hint))
             self._loaded.add(version)
 
     async def _post(self, route: str, body: dict[str, Any]) -> httpx.Response:
+        """A reply may take any time, so long as the server shows that it is alive."""
+        sending = asyncio.ensure_future(self._send(route, body))
+        try:
+            while not (await asyncio.wait([sending], timeout=SILENCE_S))[0]:
+                await asyncio.wait_for(self._send("models"), SILENCE_S)
+            return sending.result()
+        except TimeoutError as error:
+            raise ConnectionError(f"{self.name} has stopped answering.") from error
+        finally:
+            sending.cancel()
+
+    async def _send(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
         url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
         return await send(str(url), body, {"Authorization": f"Bearer {_key()}"} if _key() else {})
 
     def _require_success(self, reply: httpx.Response, hints: dict[int, str]) -> None:
         if reply.is_success:
             return
-        text = hide_secrets(reply.text[:4000].replace(_key() or HIDDEN, HIDDEN))[:600]
+        text = reply.text
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            text = str(reply.json()["error"]["message"])
+        text = hide_secrets(text[:4000].replace(_key() or HIDDEN, HIDDEN))[:600]
         hint = (hints | {401: f"Set {API_KEY_VARIABLE}."}).get(reply.status_code, "")
         kind = ConnectionError if is_outage_status(reply.status_code) and not hint else UserError
         raise kind(f"{self.name} answered {reply.status_code}: {text} {hint}".strip())
@@ -124,6 +142,14 @@ class InferenceServer:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{self.name} sent no token ids with a log-prob for each.") from error
         return Sample(list(prompt_ids), ids, logprobs, version.number, cached_tokens=cached)
+
+
+def _loading_hint(refusal: str, folder: Path) -> str:
+    if "rank" in refusal:
+        return "vLLM needs a --max-lora-rank of at least lora_rank." * ("max_lora" in refusal)
+    if "adapter" not in refusal:
+        return _NO_ADAPTER_ROUTES
+    return f"Set sampler_adapter_dir to a folder that the server can read. It is {folder.parent}."
 
 
 def _key() -> str:

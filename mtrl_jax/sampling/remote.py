@@ -12,15 +12,14 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
-from mtrl_jax.errors import RunError
+from mtrl_jax.errors import RunError, UserError
 from mtrl_jax.records import Sample, Sampling
 from mtrl_jax.sampling.inference_server import InferenceServer, Version
 from mtrl_jax.sampling.protocol import Watcher
 
 OUTAGE_S = 300.0
 """How long all servers may be away, which is enough for one to restart."""
-RETRY_S = 2.0
-PROBE_TIMEOUT_S = 120.0
+RETRY_S = 10.0
 UNLOAD_TIMEOUT_S = 5.0
 Result = TypeVar("Result")
 
@@ -82,8 +81,17 @@ class RemoteSampler:
         # Servers give no entropy. A sampled token's surprise has it as its mean.
         return replace(sample, ids=ids, logprobs=logprobs, entropy=-sum(logprobs))
 
+    def require_servers(self, window: int) -> None:
+        """At the start all must answer, and hold episodes of this length."""
+        for server in self.servers:
+            try:
+                self._wait(server.require_window(window))
+            except (ConnectionError, TimeoutError) as error:
+                problem = str(error) or f"No reply from {server.name}."
+                raise UserError(f"sampler_url: {problem}") from error
+
     def probe(self, prompt_ids: Sequence[int], sampling: Sampling) -> dict[str, Sample]:
-        """A reply from each server that is there. At the start, all must be."""
+        """A reply from each server that is there."""
         return self._wait(self._probe(prompt_ids, sampling))
 
     def close(self) -> None:
@@ -123,12 +131,10 @@ class RemoteSampler:
     async def _probe(self, prompt_ids: Sequence[int], sampling: Sampling) -> dict[str, Sample]:
         async def ask(server: InferenceServer) -> Sample | None:
             try:
-                work = server.complete(self._versions[-1], prompt_ids, sampling, 0, ())
-                return await asyncio.wait_for(work, PROBE_TIMEOUT_S)
-            except (ConnectionError, TimeoutError) as error:
-                if self._published == 1:
-                    problem = str(error) or f"{server.name} took over {PROBE_TIMEOUT_S:g} s."
-                    raise RunError(f"sampler_url: {problem}") from error
+                return await server.complete(self._versions[-1], prompt_ids, sampling, 0, ())
+            except ConnectionError as error:
+                if self._published == 1:  # none is used before it has passed
+                    raise RunError(f"sampler_url: {error}") from error
                 self._note_absence(server, error)
                 return None
 
@@ -136,7 +142,7 @@ class RemoteSampler:
         return {server.name: sample for server, sample in replies if sample}
 
     def _note_absence(self, server: InferenceServer, error: Exception) -> None:
-        if self._away_until.get(server, -OUTAGE_S) < time.monotonic() - 30 * RETRY_S:
+        if self._away_until.get(server, -OUTAGE_S) < time.monotonic() - OUTAGE_S:
             logging.getLogger(__name__).warning("Waiting for %s to return. %s", server.name, error)
         self._away_until[server] = time.monotonic() + RETRY_S
 

@@ -32,7 +32,7 @@ class AdapterShelf:
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"The adapter's lora_path is not a path: {error}") from error
         if not (self.folder and source.is_relative_to(self.folder)):
-            raise UserError("The adapter lies outside the folder of --adapters-from.")
+            raise UserError(f"The adapter lies outside {self.folder} (--adapters-from).")
         weights = await asyncio.to_thread(self._read, source)
         if name in self.adapters:
             raise UserError(f"The adapter '{name}' has already been loaded.")

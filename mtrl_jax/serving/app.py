@@ -52,8 +52,10 @@ def json_response(body: Any, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
 
 
-def model_list(*names: str) -> Response:
-    models = [{"id": n, "object": "model", "created": 0, "owned_by": "mtrl_jax"} for n in names]
+def model_list(*names: str, **more: Any) -> Response:
+    models = [
+        {"id": n, "object": "model", "created": 0, "owned_by": "mtrl_jax", **more} for n in names
+    ]
     return json_response({"object": "list", "data": models})
 
 

@@ -50,7 +50,7 @@ def policy_app(
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         authorize(request)
-        return model_list(name, *shelf.adapters)
+        return model_list(name, *shelf.adapters, max_model_len=responder.window)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:

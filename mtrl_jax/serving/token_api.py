@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Sampling
@@ -41,6 +41,13 @@ class CompletionRequest(BaseModel):
     watermarking: Literal[False] = False
     n: Literal[1] = 1
     stream: Literal[False] = False
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _refuse_text(cls, prompt: Any) -> Any:
+        if isinstance(prompt, str):
+            raise ValueError("give token ids here, or send text to /v1/chat/completions")
+        return prompt
 
 
 async def complete_ids(

@@ -37,6 +37,7 @@ def responding_remotely(policy: Policy, settings: RolloutSettings) -> Iterator[M
     stop_ids = () if policy.recipe.sampling_ignore_eos else model.chat.stop_ids
     hooks = partial(_write, policy), partial(_check, policy)
     with closing(RemoteSampler(settings.sampler_url, stop_ids, folder, *hooks)) as sampler:
+        sampler.require_servers(model.window)
         sampler.publish(policy.weights, policy.version)
         yield ModelResponder(model.chat, sampler, model.window)
 
@@ -74,9 +75,9 @@ def _check(first: Policy, sampler: RemoteSampler, weights: Weights) -> None:
                 )
         if not gap <= MAX_GAP:
             raise UserError(
-                f"The log-probs of {name} differ from the learner's by {gap:.2g} a token, and at "
+                f"The log-probs of {name} differ from this policy's by {gap:.2g} a token, and at "
                 f"most {MAX_GAP} is allowed. Serve {first.recipe.model_name_or_path} there, "
-                f"without quantization. Start vLLM with --dtype {policy.model.config.dtype} and "
+                f"without quantization. For vLLM, set --dtype {policy.model.config.dtype} and "
                 "--generation-config vllm."
             )
 

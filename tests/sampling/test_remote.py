@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 from helpers import background, free_port, http_server, is_listening, wait_until
 from random_models import flat
+from safetensors.numpy import load_file, save_file
 
 from mtrl_jax import RunError, UserError, export, load_policy, open_collector, train
 from mtrl_jax.model.adapters import read_adapter
 from mtrl_jax.records import Sampling
-from mtrl_jax.sampling import remote
+from mtrl_jax.sampling import inference_server, remote
 from mtrl_jax.serving.adapter_shelf import AdapterShelf
 
 
@@ -41,17 +43,22 @@ class FakeServer:
         return "Success"
 
 
+def write(weights, folder):
+    folder.mkdir()
+    return True
+
+
 @contextmanager
 def sampler_on(*servers):
-    def write(weights, folder):
-        folder.mkdir()
-        return True
-
     with ExitStack() as stack:
         urls = [f"{stack.enter_context(http_server(server))}/v1" for server in servers]
         sampler = remote.RemoteSampler(urls, {7}, Path.cwd(), write, lambda *_: None)
         stack.enter_context(closing(sampler)).publish(object(), 0)
         yield sampler
+
+
+def models(window):
+    return {"data": [{"id": "base", "max_model_len": window}]}
 
 
 def generate(sampler, episode=0, watch=None):
@@ -130,7 +137,10 @@ def test_a_server_must_agree_with_the_learner(policy, temperature, shift, messag
         scores = replace(policy, temperature=temperature).logprobs([[*body["prompt"], 5, 6, 7]])
         return (scores[0][-3:] - shift).tolist()
 
-    with http_server(FakeServer(logprobs)) as url, ExitStack() as stack:
+    with (
+        http_server(FakeServer(logprobs), on_get=lambda: models(policy.model.window)) as url,
+        ExitStack() as stack,
+    ):
         if message:
             stack.enter_context(pytest.raises(UserError, match=message))
         with open_collector(replace(policy, temperature=0.9), sampler_url=f"{url}/v1") as collector:
@@ -171,6 +181,45 @@ def test_an_adapter_of_a_lower_rank_and_another_scale_is_read_as_the_same_policy
         (folder / "adapter_config.json").write_text(json.dumps(settings | change))
         with pytest.raises(UserError, match=message):
             read_adapter(folder, policy.model, drawn["lora"])
+
+
+def test_a_damaged_adapter_is_refused(policy):
+    file = policy.save("adapter") / "adapter_model.safetensors"
+    sound = load_file(file)
+    for tensors, message in [
+        ({}, "an A and a B"),
+        ({name: own for name, own in sound.items() if "lora_A" in name}, "an A and a B"),
+        ({name: own * np.nan for name, own in sound.items()}, "not finite"),
+        ({name: own.astype(jax.numpy.float8_e4m3fn) for name, own in sound.items()}, "Cannot read"),
+        (sound | {"lm_head.weight": np.zeros(1)}, "cannot take"),
+    ]:
+        save_file(tensors, file)
+        with pytest.raises(UserError, match=message):
+            read_adapter(file.parent, policy.model, policy.weights["lora"])
+
+
+def test_a_server_with_a_shorter_window_is_refused(policy):
+    with (
+        http_server(FakeServer(), on_get=lambda: models(256)) as url,
+        pytest.raises(UserError, match="holds 256 tokens"),
+        open_collector(policy, sampler_url=f"{url}/v1"),
+    ):
+        pass
+
+
+def test_a_frozen_server_loses_its_open_requests_and_a_slow_one_does_not(monkeypatch):
+    monkeypatch.setattr(inference_server, "SILENCE_S", 0.5)
+    thawed, slow = threading.Event(), FakeServer(lambda _: [-1.0 - thawed.wait(1)] * 3)
+    with (
+        http_server(lambda *_: thawed.wait(), on_get=thawed.wait) as frozen,
+        http_server(slow, on_get=lambda: models(99)) as alive,
+        closing(remote.RemoteSampler([frozen, alive], (), Path.cwd(), write, print)) as sampler,
+    ):
+        sampler.publish(object(), 0)
+        try:
+            assert generate(sampler).logprobs == [-1] * 3
+        finally:
+            thawed.set()
 
 
 def test_adapters_take_turns_and_come_only_from_their_folder(tmp_path):
