@@ -92,9 +92,11 @@ def _weight_gradient(cotangent: Array, inputs: Array, dtype: str) -> Array:
 
 
 def _transposed(values: Array, dtype: str) -> Array:
-    """By way of one axis, since XLA would fold a plain transpose back into the product."""
-    flat = jax.lax.optimization_barrier(from_storage(values, dtype).T.ravel())
-    return flat.reshape(values.shape[::-1])
+    """As a flat run of bits. XLA folds any other transpose into the product beside it."""
+    rounded = from_storage(values, dtype)
+    bits = jax.lax.bitcast_convert_type(rounded, f"uint{8 * rounded.dtype.itemsize}")
+    flat = jax.lax.optimization_barrier(bits.T.ravel())
+    return jax.lax.bitcast_convert_type(flat.reshape(values.shape[::-1]), dtype)
 
 
 linear.defvjp(_linear_forward, _linear_backward)

@@ -1,6 +1,6 @@
 """The model with its pool of cached keys, values and states. It queues a step's stages."""
 
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from jax import Array
 
 from mtrl_jax.model.config import Attention, ModelConfig
 from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.streams import Streams, share_by_cost, stream_count
 from mtrl_jax.model.transformer import Weights, output_embedding
 from mtrl_jax.sampling import stages
 from mtrl_jax.sampling.rounds import Round
@@ -33,7 +34,7 @@ class CachedModel:
     ) -> None:
         """It keeps `capacity` tokens and `states` states. A step has at most `rows` tokens."""
         self.config, self._placement, self._sizes = config, placement, (capacity, states)
-        self._rows = rows
+        self._desk_sizes, self._streams = (rows, stream_count(placement)), Streams()
         self._order = sorted(
             (layer, kind, number)
             for kind, stack in enumerate(config.stacks)
@@ -53,7 +54,9 @@ class CachedModel:
         # A step that failed may have used a pool up.
         if not self.pools or any(a.is_deleted() for a in jax.tree.leaves((self.pools, self.desks))):
             self.desks = [
-                self._placement.jit(stages.empty_desk, self.config, stack.mixer, self._rows)()
+                self._placement.jit(
+                    stages.empty_desk, self.config, stack.mixer, *self._desk_sizes
+                )()
                 for stack in self.config.stacks
             ]
             mixers = (self.config.stacks[kind].mixer for _, kind, _ in self._order)
@@ -69,6 +72,10 @@ class CachedModel:
         embedding = self._weights["params"]["embed_tokens"]
         x, rotations = jit(stages.enter, config)(embedding, new.tokens, new.positions)
         attend = jit(stages.attend, config.dtype, donate=(2,))
+        shares = {
+            window: share_by_cost(own, [plan.cost for plan in own], self._desk_sizes[1])
+            for window, own in rounds.items()
+        }
         # Looking a program up hashes the config, which is too slow to do for each layer.
         programs = [
             (
@@ -85,8 +92,8 @@ class CachedModel:
                 *own, slots, self.desks[kind], self.pools[layer]
             )
             if isinstance(mixer := config.stacks[kind].mixer, Attention):
-                for plan in rounds[mixer.sliding_window]:
-                    sums = attend(inputs, plan, sums, self.pools[layer])
+                step = partial(attend, inputs, self.pools[layer])
+                sums = self._streams.fold(step, shares[mixer.sliding_window], sums)
             else:
                 for plan in pieces:
                     sums, self.pools[layer] = recur(inputs, plan, sums, self.pools[layer])

@@ -49,12 +49,14 @@ class InferenceServer:
         """A shorter one would fail only the long episodes, and so bias the training."""
         reply = await asyncio.wait_for(self._send("models"), SILENCE_S)
         self._require_success(reply, {404: "sampler_url should end in /v1."})
+        its = window
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            if (its := reply.json()["data"][0]["max_model_len"]) < window:
-                raise UserError(
-                    f"{self.name} holds {its} tokens, and max_sequence_length is {window}. Lower "
-                    "that, or raise vLLM's --max-model-len or `mtrl serve`'s max_sequence_length."
-                )
+            its = int(reply.json()["data"][0]["max_model_len"])
+        if its < window:
+            raise UserError(
+                f"{self.name} holds {its} tokens, and max_sequence_length is {window}. Lower "
+                "that, or raise vLLM's --max-model-len or `mtrl serve`'s max_sequence_length."
+            )
 
     async def complete(
         self,

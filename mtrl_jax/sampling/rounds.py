@@ -31,6 +31,12 @@ class Round(NamedTuple):
     keys: Any
     """[4, tiles, keys]: slot, node, end of its subtree, and the first position that is too late."""
 
+    @property
+    def cost(self) -> int:
+        """Roughly, on a CPU, where fetching a key takes as long as a dozen queries' scores."""
+        _, tiles, width = self.queries.shape
+        return tiles * self.keys.shape[-1] * (width + 12)
+
 
 def plan_rounds(
     tree: PrefixTree, nodes: np.ndarray, window: int, tiers: Sequence[Tier], rows: int

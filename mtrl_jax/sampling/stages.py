@@ -5,6 +5,7 @@ knows how many rounds there are, so it queues them all and the device never has 
 pass their work on in a `Desk` of one size, so that a round is compiled once for steps of all sizes.
 """
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -64,7 +65,8 @@ def empty_pool(config: ModelConfig, mixer: Mixer, capacity: int, states: int) ->
     return {name: jnp.zeros(shape, storage_dtype(config.dtype)) for name in ("keys", "values")}
 
 
-def empty_desk(config: ModelConfig, mixer: Mixer, rows: int) -> Desk:
+def empty_desk(config: ModelConfig, mixer: Mixer, rows: int, streams: int) -> Desk:
+    """Each stream of attention's rounds has sums of its own."""
     if isinstance(mixer, Recurrence):
         heads, channels = (rows, mixer.value_heads), mixer.channels
         inputs = Recurring(
@@ -73,7 +75,8 @@ def empty_desk(config: ModelConfig, mixer: Mixer, rows: int) -> Desk:
         return Desk(inputs, jnp.zeros((*heads, mixer.value_size)))
     grouped = rows, mixer.kv_heads, mixer.heads // mixer.kv_heads
     queries = jnp.zeros((*grouped, mixer.head_size), storage_dtype(config.dtype))
-    return Desk({"by_head": queries}, {"by_head": jnp.zeros((*grouped, mixer.head_size + 2))})
+    sums = [{"by_head": jnp.zeros((*grouped, mixer.head_size + 2))} for _ in range(streams)]
+    return Desk({"by_head": queries}, sums)
 
 
 def enter(config: ModelConfig, embedding: Array, tokens: Array, positions: Array) -> Any:
@@ -108,14 +111,16 @@ def open_layer(
     pool = {name: pool[name].at[slots].set(own, mode="drop") for name, own in stored}
     # Starting above MASKED gives masked keys no weight even for a query that has seen none.
     sums = jnp.zeros((len(x), mixer.heads, mixer.head_size + 2)).at[..., -1].set(MASKED / 2)
+    starts = [sums] * len(desk.outputs)
     if inputs.sinks is not None:
-        sums = sums.at[..., -1].set(inputs.sinks).at[..., -2].set(1)
-    parts = to_storage(inputs.queries, config.dtype), sums
+        starts[0] = sums.at[..., -1].set(inputs.sinks).at[..., -2].set(1)
     shape = len(x), mixer.kv_heads, mixer.heads // mixer.kv_heads, -1
-    return on_desk(*({"by_head": own.reshape(shape)} for own in parts)), pool
+    queries = to_storage(inputs.queries, config.dtype)
+    grouped = [{"by_head": own.reshape(shape)} for own in (queries, *starts)]
+    return on_desk(grouped[0], grouped[1:]), pool
 
 
-def attend(dtype: str, queries: Arrays, plan: Round, sums: Arrays, pool: Arrays) -> Arrays:
+def attend(dtype: str, queries: Arrays, pool: Arrays, sums: Arrays, plan: Round) -> Arrays:
     """An online softmax. `sums` holds each head's weighted values, total weight and peak score."""
     (rows, node, position), (slots, first, end, expiry) = plan
     width = rows.shape[1]
@@ -128,7 +133,7 @@ def attend(dtype: str, queries: Arrays, plan: Round, sums: Arrays, pool: Arrays)
     tile, before = by_tile(queries["by_head"]), by_tile(sums["by_head"])
     node, position = (x.repeat(tile.shape[2] // width, 1)[..., None] for x in (node, position))
     visible = (first[:, None] <= node) & (node < end[:, None]) & (position < expiry[:, None])
-    if width == 1:  # a CPU rearranges the right operand, so that should be the small one
+    if width == 1 and dtype == "float32":  # as in `linear`
         scores = jax.lax.optimization_barrier(product("tkhd,thqd->thkq", keys, tile, dtype)).mT
     else:
         scores = product("thqd,tkhd->thqk", tile, keys, dtype)
@@ -160,8 +165,10 @@ def close_layer(
 ) -> Array:
     """The layer's output. The compiler drops the part that only `open_layer` needs."""
     if isinstance(mixer, Attention):
-        own = sums["by_head"][: len(x)].reshape(len(x), mixer.heads, -1)
-        mixed = own[..., :-2] / jnp.where(own[..., -2:-1] == 0, 1, own[..., -2:-1])
+        parts = [own["by_head"][: len(x)].reshape(len(x), mixer.heads, -1) for own in sums]
+        peak = reduce(jnp.maximum, (own[..., -1:] for own in parts))
+        joined = reduce(jnp.add, (own[..., :-1] * jnp.exp(own[..., -1:] - peak) for own in parts))
+        mixed = joined[..., :-1] / jnp.where(joined[..., -1:] == 0, 1, joined[..., -1:])
     else:
         mixed = sums[: len(x)]
     return _run_layer(config, mixer, lambda *_: (mixed, None), weights, x, rotation)[0]

@@ -4,10 +4,11 @@ Every host is given all the sequences, works on its share of them, and gets the 
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mtrl_jax.algorithms.packing import (
@@ -26,9 +27,11 @@ from mtrl_jax.model import hosts
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.kept import Kept
 from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.streams import Streams, share_by_cost, stream_count
 from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.training.rows import (
     MEANS,
+    Gradients,
     PaddedRow,
     RowLoss,
     add_row_gradient,
@@ -40,12 +43,16 @@ from mtrl_jax.training.rows import (
     row_scores,
 )
 
-CPU_TILING, ACCELERATOR_TILING = (256, 128), (1024, 1024)
+CPU_TILING, ACCELERATOR_TILING = (128, 128), (1024, 1024)
 """Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
 BLANK = Row(0, build_tree([np.zeros(1, np.int32)]), Targets(*np.zeros((3, 0), np.int32)))
 
 Lanes = Sequence[Sequence[Row]]
 """The rows of each of this host's lanes."""
+Walk = Iterable[tuple[Row, bool]]
+Move = tuple[bool, list[Row], int]
+"""Whether the next rows are trunks that are entered, each lane's row, and their padded length."""
+MOST_FOR_ONE_STREAM = 0.7
 
 
 class Passes:
@@ -54,6 +61,7 @@ class Passes:
         self.lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
         """Those that rows are padded to."""
         self.trunk_capacity, self.trunk_levels = row_length // 2, 4
+        self._streams, self._copy = Streams(), placement.jit(_copy)
         self._compiled: set[Any] = set()
         self._push = placement.map_lanes(push_trunk, config, axes=(None, 0, 0), donate=(2,))
 
@@ -70,15 +78,22 @@ class Passes:
             row_scores, self.config, with_entropy, axes=(None, None, 0, 0)
         )
         lanes, _ = self._lay_out(sequences)
-        trunk = self.empty_trunk()
-        for entering, rows, length in self._in_step(lanes):
+
+        def make(trunk: Kept, move: Move) -> Kept:
+            entering, rows, length = move
             if entering:
-                trunk = self._push(weights, self.pad(rows, length), trunk)
-            elif any(len(row.targets.number) for row in rows):
+                return self._push(weights, self.pad(rows, length), trunk)
+            if any(len(row.targets.number) for row in rows):
                 results = score(weights, np.float32(temperature), self.pad(rows, length), trunk)
                 by_lane = np.asarray(results).reshape(len(rows), 2, -1)
                 for row, own in zip(rows, by_lane, strict=True):
                     scores[:, row.targets.number] = own[:, : len(row.targets.number)]
+            return trunk
+
+        trunk = self.empty_trunk()
+        for series in self._phases(lanes):
+            trunks = [trunk, *(self._copy(trunk) for _ in series[1:])]
+            trunk = self._streams.fold(make, series, trunks)[0]
         return hosts.total(scores)
 
     def backward(
@@ -109,13 +124,20 @@ class Passes:
                 blanks = [BLANK] * self.placement.lanes, length
                 self._push.lower(weights, self.pad(*blanks), trunk).compile()
                 add_gradient.lower(*inputs(*blanks), trunk, totals).compile()
-        for entering, rows, length in self._in_step(lanes):
+
+        def make(state: tuple[Kept, Gradients], move: Move) -> tuple[Kept, Gradients]:
+            (trunk, totals), (entering, rows, length) = state, move
             if entering:
-                trunk = self._push(weights, self.pad(rows, length), trunk)
-            else:
-                ready = inputs(rows, length)
-                # Waiting keeps one row's activations alive at a time.
-                totals = add_gradient(*ready, trunk, jax.block_until_ready(totals))
+                return self._push(weights, self.pad(rows, length), trunk), totals
+            ready = inputs(rows, length)
+            # Waiting keeps one row's activations alive at a time.
+            return trunk, add_gradient(*ready, trunk, jax.block_until_ready(totals))
+
+        for series in self._phases(lanes):
+            forks = [(self._copy(trunk), self.empty_totals(trainable, trunk)) for _ in series[1:]]
+            (trunk, totals), *forks = self._streams.fold(make, series, [(trunk, totals), *forks])
+            while forks:
+                totals = self.placement.jit(_add, donate=(0,))(totals, forks.pop()[1])
         gradient, sums = self.placement.total((totals.weights, totals.sums))
         means = {name: float(sums[name]) / max(float(sums["targets"]), 1) for name in MEANS}
         return gradient, means | {"loss": float(sums["loss"]), "tokens_computed": computed}
@@ -157,14 +179,45 @@ class Passes:
                 self.trunk_levels *= 2
         return lanes, sum(len(row) for rows in packed for row in all_rows(rows))
 
-    def _in_step(self, lanes: Lanes) -> Iterator[tuple[bool, list[Row], int]]:
-        """Whether the next rows are trunks that are entered, those rows, and their padded length.
+    def _phases(self, lanes: Lanes) -> Iterator[list[list[Move]]]:
+        """For each phase, the moves of each stream. Streams start from copies of one trunk."""
+        if stream_count(self.placement) == 1:
+            yield [list(self._in_step([walk(rows) for rows in lanes]))]
+        else:
+            for walks in _in_two(lanes[0] if lanes else ()):
+                yield [list(self._in_step([own])) for own in walks]
 
-        All lanes run the same program, so a lane whose next move differs gets a blank row.
-        """
-        queues = [deque(walk(rows)) for rows in lanes]
+    def _in_step(self, walks: Sequence[Walk]) -> Iterator[Move]:
+        """All lanes run the same program, so a lane whose next move differs gets a blank row."""
+        queues = [deque(own) for own in walks]
         while any(queues):
             entering = any(queue and queue[0][1] for queue in queues)
             rows = [q.popleft()[0] if q and q[0][1] == entering else BLANK for q in queues]
             needed = max(max(len(row), len(row.targets.source) / TARGETS_PER_TOKEN) for row in rows)
             yield entering, rows, min(length for length in self.lengths if length >= needed)
+
+
+def _in_two(rows: Sequence[Row]) -> Iterator[list[Walk]]:
+    """Phases of one walk or two. It goes down until the subtrees share out about evenly."""
+    pending = [(row, bool(row.children)) for row in reversed(rows)]
+    siblings: Sequence[Row] = rows
+    while pending:
+        sizes = [sum(map(len, all_rows([row]))) for row in siblings]
+        if sizes and max(sizes) <= MOST_FOR_ONE_STREAM * sum(sizes):
+            del pending[-len(siblings) :]
+            yield [walk(share) for share in share_by_cost(siblings, sizes, 2)]
+            siblings = ()
+            continue
+        row, entering = pending.pop()
+        yield [[(row, entering)]]
+        siblings = row.children if entering else ()
+        if entering:
+            pending += [(row, False), *((own, bool(own.children)) for own in reversed(siblings))]
+
+
+def _add(first: Any, second: Any) -> Any:
+    return jax.tree.map(jnp.add, first, second)
+
+
+def _copy(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)

@@ -13,6 +13,7 @@ from mtrl_jax.model.config import read_config
 from mtrl_jax.model.huggingface import load_config, load_params
 from mtrl_jax.model.logprobs import target_logprobs
 from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.precision import linear
 from mtrl_jax.sampling.stages import Draws, draw
 
 LLAMA = SHAPE | {"model_type": "llama"}
@@ -148,3 +149,17 @@ def test_logits_never_exist_for_a_whole_row():
         .compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize("shape", [(1, 32), (32, 1), (2, 48), (48, 2), (128, 16), (64, 64)])
+def test_a_weights_bfloat16_gradient_is_that_of_rounded_operands(tokens, shape):
+    rng = np.random.default_rng(0)
+    inputs, cotangent = (rng.normal(size=(tokens, n)).astype(jnp.bfloat16) for n in shape[::-1])
+
+    def loss(weight, inputs, cotangent):
+        return (linear(inputs, weight, "bfloat16") * cotangent).sum()
+
+    inputs, cotangent = inputs.astype("f"), cotangent.astype("f")
+    gradient = jax.jit(jax.grad(loss))(np.zeros(shape, "f"), inputs, cotangent)
+    assert np.asarray(gradient) == pytest.approx(cotangent.T @ inputs, abs=1e-4)

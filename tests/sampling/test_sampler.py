@@ -1,14 +1,16 @@
 import asyncio
 from contextlib import closing
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_models import FAMILIES, SMALL, plain_logits, random_weights, reference_config
+from random_models import FAMILIES, SHAPE, SMALL, plain_logits, random_weights, reference_config
 
 from mtrl_jax import RunError
+from mtrl_jax.model.config import read_config
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
 from mtrl_jax.sampling import decoder
@@ -28,12 +30,12 @@ def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False, config=SMALL)
         return asyncio.run(scenario(sampler))
 
 
-def assert_exact(sample, weights=WEIGHTS, temperature=1.0, config=SMALL):
+def assert_exact(sample, weights=WEIGHTS, temperature=1.0, config=SMALL, tolerance=2e-4):
     tokens = np.array([*sample.prompt_ids, *sample.ids])
     logits = np.asarray(full_forward(config, weights, np.pad(tokens, (0, CAPACITY - len(tokens)))))
     logits = logits[len(sample.prompt_ids) - 1 : len(tokens) - 1] / temperature
     expected = logits[np.arange(len(logits)), sample.ids] - np.log(np.exp(logits).sum(-1))
-    assert sample.logprobs == pytest.approx(expected, abs=2e-4)
+    assert sample.logprobs == pytest.approx(expected, abs=tolerance)
 
 
 def conversations(seed):
@@ -264,3 +266,12 @@ def test_an_accelerators_layers_give_the_same(memory, one_shape, monkeypatch):
     monkeypatch.setattr(Placement, "on_cpu", False)
     monkeypatch.setattr(Placement, "memory", memory)
     assert_exact(run(lambda sampler: sampler.generate([1, 2, 3] * 9, Sampling(6), 0)))
+
+
+@pytest.mark.parametrize("kv_heads", [pytest.param(1, marks=pytest.mark.slow), 8])
+def test_every_shape_of_round_runs_in_bfloat16(kv_heads, monkeypatch):
+    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.CPU_SHAPES._replace(sizes=(256,)))
+    config = read_config(SHAPE | {"model_type": "llama", "num_key_value_heads": kv_heads})
+    weights, rounded = random_weights(config), replace(config, dtype="bfloat16")
+    for sample in run(conversations(0), weights=weights, config=rounded):
+        assert_exact(sample, weights, 0.8, config, tolerance=0.3)
