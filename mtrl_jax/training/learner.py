@@ -82,7 +82,7 @@ class Learner:
             metrics |= {"grad_norm": 0.0, "update_skipped": int(not np.isfinite(metrics["loss"]))}
             before, fit = self.policy, (0.0, 0.0)
             if metrics["tokens_computed"] and not metrics["update_skipped"]:
-                metrics |= self.apply(gradient, scale)
+                metrics |= self._apply(gradient, scale, owns_gradient=True)
             del gradient
             if max_kl:
                 if self.policy is not before:
@@ -102,12 +102,15 @@ class Learner:
     def apply(self, gradient: Weights, scale: float = 1.0) -> Metrics:
         """One optimizer step, multiplied by `scale`. If it is not finite, nothing changes.
 
-        Without an adapter it uses up `gradient` and the earlier `state`, whose memory it needs.
+        Without an adapter it uses up the optimizer's earlier `state`, whose memory it needs.
         """
+        return self._apply(gradient, scale, owns_gradient=False)
+
+    def _apply(self, gradient: Weights, scale: float, owns_gradient: bool) -> Metrics:
         inputs = self.policy.trainable, self.optimizer_state, gradient, np.float32(scale)
         norm, is_finite = self._jit(check_update, self.optimizer)(*inputs)
         if is_finite:
-            donate = () if "lora" in self.policy.weights else (1, 2)
+            donate = () if "lora" in self.policy.weights else (1, 2) if owns_gradient else (1,)
             update = self._jit(apply_update, self.optimizer, donate=donate)
             trainable, self.optimizer_state = update(*inputs)
             self.policy = self.policy.with_weights(trainable)

@@ -265,10 +265,11 @@ def test_a_cpu_runs_every_product_of_the_bfloat16_backward_pass_in_bfloat16():
     assert not [name for operand, name in products if types[operand] != "bf16"]
 
 
-def test_without_an_adapter_an_update_reuses_the_memory_of_its_gradient_and_state():
+def test_without_an_adapter_an_update_reuses_the_states_memory_and_leaves_the_users_gradient():
     learner = random_learner(replace(SMALL, lora_rank=0))
     gradient, _ = learner.gradient(as_batch(random_episodes(1)), OBJECTIVE)
     start, moments = learner.policy, learner.optimizer_state[1].mu
     learner.apply(gradient, 0.01)
-    assert all(array.is_deleted() for array in jax.tree.leaves((gradient, moments)))
+    assert all(array.is_deleted() for array in jax.tree.leaves(moments))
+    assert flat(gradient).any()
     assert not np.array_equal(flat(start.trainable), flat(learner.policy.trainable))
