@@ -25,7 +25,8 @@ def write_model(shape, out):
     from mtrl_jax.training.scratch import create_model
 
     runtime.prepare()
-    texts = [[{"role": "user", "content": f"{word} {word}"}] for word in WORDS]
+    roles = "system", "user", "assistant", "tool"
+    texts = [[{"role": role, "content": f"{word} {word}"} for role in roles] for word in WORDS]
     create_model(tokenizer := out.with_name("tokenizer"), [(own, []) for own in texts], 0)
     write_model(CONFIGS[shape], tokenizer, out)
     print(json.dumps(runtime.hardware()))
