@@ -199,20 +199,15 @@ class Passes:
 
 def _in_two(rows: Sequence[Row]) -> Iterator[list[Walk]]:
     """Phases of one walk or two. It goes down until the subtrees share out about evenly."""
-    pending = [(row, bool(row.children)) for row in reversed(rows)]
-    siblings: Sequence[Row] = rows
-    while pending:
-        sizes = [sum(map(len, all_rows([row]))) for row in siblings]
-        if sizes and max(sizes) <= MOST_FOR_ONE_STREAM * sum(sizes):
-            del pending[-len(siblings) :]
-            yield [walk(share) for share in share_by_cost(siblings, sizes, 2)]
-            siblings = ()
-            continue
-        row, entering = pending.pop()
-        yield [[(row, entering)]]
-        siblings = row.children if entering else ()
-        if entering:
-            pending += [(row, False), *((own, bool(own.children)) for own in reversed(siblings))]
+    sizes = [sum(map(len, all_rows([row]))) for row in rows]
+    if sizes and max(sizes) <= MOST_FOR_ONE_STREAM * sum(sizes):
+        yield [walk(share) for share in share_by_cost(rows, sizes, 2)]
+        return
+    for row in rows:
+        if row.children:
+            yield [[(row, True)]]
+            yield from _in_two(row.children)
+        yield [[(row, False)]]
 
 
 def _add(first: Any, second: Any) -> Any:

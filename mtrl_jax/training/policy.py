@@ -1,6 +1,6 @@
 """A model with its weights: what is scored, sampled from, trained and saved."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,6 +57,11 @@ class Policy:
         """The adapter, or without one all the weights."""
         return split_trainable(self.weights)[0]
 
+    @property
+    def stop_ids(self) -> Collection[int]:
+        """Those at which its samplers end a turn."""
+        return () if self.recipe.sampling_ignore_eos else self.model.chat.stop_ids
+
     def with_weights(self, trainable: Weights) -> Self:
         if jax.tree.map(np.shape, trainable) != jax.tree.map(np.shape, self.trainable):
             raise UserError("The weights should have the names and shapes of policy.trainable.")
@@ -92,9 +97,8 @@ class Policy:
     @contextmanager
     def responding(self, shares_time: bool = False) -> Iterator[ModelResponder]:
         model = self.model
-        stop_ids = () if self.recipe.sampling_ignore_eos else model.chat.stop_ids
         sampler = BatchingSampler(
-            model.config, stop_ids, model.cache_tokens, model.placement, shares_time
+            model.config, self.stop_ids, model.cache_tokens, model.placement, shares_time
         )
         with closing(sampler):
             sampler.start(self.weights, self.version)

@@ -34,9 +34,8 @@ def responding_remotely(policy: Policy, settings: RolloutSettings) -> Iterator[M
         )
     model = policy.model
     folder = Path(settings.sampler_adapter_dir or tempfile.gettempdir()).expanduser().absolute()
-    stop_ids = () if policy.recipe.sampling_ignore_eos else model.chat.stop_ids
     hooks = partial(_write, policy), partial(_check, policy)
-    with closing(RemoteSampler(settings.sampler_url, stop_ids, folder, *hooks)) as sampler:
+    with closing(RemoteSampler(settings.sampler_url, policy.stop_ids, folder, *hooks)) as sampler:
         sampler.require_servers(model.window)
         sampler.publish(policy.weights, policy.version)
         yield ModelResponder(model.chat, sampler, model.window)
