@@ -19,7 +19,7 @@ from mtrl_jax.settings import ModelSettings
 
 DEFAULT_WINDOW = 32_768
 MAX_DEFAULT_CACHE_TOKENS = 262_144
-CPU_CACHE_BYTES = 512 << 20
+CPU_CACHE_BYTES = 2 << 30
 REMAT_ABOVE_BYTES = 2 << 30
 
 

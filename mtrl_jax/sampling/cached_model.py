@@ -15,6 +15,9 @@ from mtrl_jax.model.transformer import Weights, output_embedding
 from mtrl_jax.sampling import stages
 from mtrl_jax.sampling.rounds import Round
 
+FIRST_CPU_SLOTS = 8192
+"""A CPU's pools start this small, and double when they must. Each size compiles anew."""
+
 
 class NewTokens(NamedTuple):
     """Tokens to compute, from any mix of prompts and replies."""
@@ -33,7 +36,9 @@ class CachedModel:
         self, config: ModelConfig, placement: Placement, capacity: int, states: int, rows: int
     ) -> None:
         """It keeps `capacity` tokens and `states` states. A step has at most `rows` tokens."""
-        self.config, self._placement, self._sizes = config, placement, (capacity, states)
+        self.config, self._placement = config, placement
+        self._capacity, self._states = capacity, states
+        self._slots = min(capacity, FIRST_CPU_SLOTS) if placement.on_cpu else capacity
         self._desk_sizes, self._streams = (rows, stream_count(placement)), Streams()
         self._order = sorted(
             (layer, kind, number)
@@ -60,14 +65,17 @@ class CachedModel:
                 for stack in self.config.stacks
             ]
             mixers = (self.config.stacks[kind].mixer for _, kind, _ in self._order)
+            sizes = self._slots, self._states
             self.pools = [
-                self._placement.jit(stages.empty_pool, self.config, mixer, *self._sizes)()
+                self._placement.jit(stages.empty_pool, self.config, mixer, *sizes)()
                 for mixer in mixers
             ]
 
     def extend(self, new: NewTokens) -> Array:
         """Add the tokens to the pool, and return the last layer's outputs. It does not wait."""
         config, jit = self.config, self._placement.jit
+        while np.any((self._slots <= new.slots) & (new.slots < self._capacity)):
+            self._grow()
         slots, rounds, pieces = self._placement.put(new[2:])
         embedding = self._weights["params"]["embed_tokens"]
         x, rotations = jit(stages.enter, config)(embedding, new.tokens, new.positions)
@@ -105,3 +113,10 @@ class CachedModel:
         config, jit = self.config, self._placement.jit
         hidden = jit(stages.leave, config)(self._weights["params"]["norm"], outputs, rows)
         return jit(stages.draw, config)(output_embedding(config, self._weights), hidden, draws)
+
+    def _grow(self) -> None:
+        self._slots = min(2 * self._slots, self._capacity)
+        for layer, kind, _ in self._order:
+            if isinstance(self.config.stacks[kind].mixer, Attention):
+                grown = self._placement.jit(stages.grow_pool, self._slots)(self.pools[layer])
+                self.pools[layer] = jax.block_until_ready(grown)  # one old pool at a time

@@ -65,6 +65,12 @@ def empty_pool(config: ModelConfig, mixer: Mixer, capacity: int, states: int) ->
     return {name: jnp.zeros(shape, storage_dtype(config.dtype)) for name in ("keys", "values")}
 
 
+def grow_pool(slots: int, pool: Arrays) -> Arrays:
+    return {
+        name: jnp.pad(own, [(0, slots - len(own)), (0, 0), (0, 0)]) for name, own in pool.items()
+    }
+
+
 def empty_desk(config: ModelConfig, mixer: Mixer, rows: int, streams: int) -> Desk:
     """Each stream of attention's rounds has sums of its own."""
     if isinstance(mixer, Recurrence):

@@ -13,7 +13,7 @@ from mtrl_jax import RunError
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
-from mtrl_jax.sampling import decoder
+from mtrl_jax.sampling import cached_model, decoder
 from mtrl_jax.sampling.request import Request
 from mtrl_jax.sampling.rounds import Tier
 from mtrl_jax.sampling.sampler import BatchingSampler
@@ -70,6 +70,18 @@ def test_cached_decoding_equals_the_full_forward_pass(seed):
 def one_shape(monkeypatch):
     tiers = [Tier(16, 4, [(2, 64)]), Tier(1, 1, [(4, 32)])]
     monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.Shapes((64,), tiers, 4, 16))
+
+
+def test_a_pool_that_grows_gives_the_same_samples(one_shape, monkeypatch):
+    async def scenario(sampler):
+        pools = sampler.decoders[0].model.pools
+        before = len(pools[0]["keys"])
+        return await conversations(1)(sampler), (before, len(pools[0]["keys"]))
+
+    whole, sizes = run(scenario)
+    assert sizes == (CAPACITY, CAPACITY)
+    monkeypatch.setattr(cached_model, "FIRST_CPU_SLOTS", 200)
+    assert run(scenario) == (whole, (200, CAPACITY))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
