@@ -1,4 +1,4 @@
-"""How a step's time and memory grow with tasks, turns and the prompt: python experiments/growth.py
+"""How a step's time and memory grow with its episodes' length: python experiments/growth.py
 
 The large workloads run one step, so their times include compiling the learner, and W's does not.
 """
@@ -7,13 +7,12 @@ import json
 import sys
 from dataclasses import replace
 
-from workload import W, in_own_process, print_result, time_steps
+from workload import LIKE_CUSTOMER_SERVICE, W, in_own_process, print_result, time_steps
 
 WORKLOADS = {
     "W": W,
-    "20 tasks": replace(W, tasks=20),
     "30 turns": replace(W, turns=30),
-    "8,000-token prompt": replace(W, shared_tokens=8000 - W.task_tokens),
+    "like customer_service": LIKE_CUSTOMER_SERVICE,
 }
 
 if __name__ == "__main__":
