@@ -3,6 +3,9 @@ from .algorithms.batch import Batch as Batch
 from .algorithms.losses import token_losses as token_losses
 from .algorithms.objective import Objective as Objective
 from .algorithms.tokens import Tokens as Tokens
+from .envs.adapters.gym import gym_environment as gym_environment
+from .envs.adapters.mcp import mcp_tools as mcp_tools
+from .envs.adapters.simulated_user import simulated_user as simulated_user
 from .envs.answers import exact_score as exact_score
 from .envs.answers import field_reward as field_reward
 from .envs.answers import format_answer as format_answer

@@ -1,5 +1,8 @@
+import os
 import re
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
@@ -14,6 +17,10 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 def test_examples_run(page, tiny_run, monkeypatch):
     if page.name == "python.md":  # its run borrows the warm start, to save a minute
         monkeypatch.setattr(mtrl_jax, "train", partial(mtrl_jax.train, warm_start_from=tiny_run))
+    if page.name == "adapters.md":
+        pytest.importorskip("textarena"), pytest.importorskip("mcp")
+        Path("examples").symlink_to(ROOT / "examples")
+        monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     names = {"__name__": "example"}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
         exec(code, names)
@@ -34,8 +41,9 @@ def test_the_reference_lists_exactly_the_recipes_keys():
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(Recipe.model_fields)
 
 
-def test_the_example_environment_is_healthy():
-    assert mtrl_jax.check(f"{ROOT}/examples/own_environment.py:env")["findings"] == []
+@pytest.mark.parametrize("example", ["own_environment.py:env", "loan_renewals"])
+def test_the_example_environments_are_healthy(example):
+    assert mtrl_jax.check(f"{ROOT}/examples/{example}")["findings"] == []
 
 
 def test_every_public_name_exists():

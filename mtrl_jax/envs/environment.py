@@ -14,6 +14,7 @@ from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.records import Episode, Finding, Message, Task
 
 SPLITS = ("train", "val", "test")
+NOT_RUN = "This tool declares itself destructive, so a check does not run it."
 
 Script = Callable[[Task, random.Random], Any]
 """A scripted policy: yields tool calls, receives their results, and returns the answer."""
@@ -32,6 +33,10 @@ class World:
 
     def tools(self) -> Sequence[Tool | Callable[..., Any]]:
         return ()
+
+    def first_message(self) -> Any:
+        """What the user opens with. Override it where that is known only once the world is made."""
+        return self.task.prompt
 
     def respond(self, text: str) -> Any:
         """The user's next message after a reply with no tool call, or None to end the episode."""
@@ -63,6 +68,8 @@ class Environment:
     """Set for an SOP folder: what was noticed while loading it, and the columns in its prompts."""
     answer_schemas: submit.FieldSchemas | None = None
     """Set by a job whose `answer_format` is `tool`."""
+    runs_destructive_tools: bool = True
+    """Cleared by `check`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tasks, Mapping):
@@ -103,6 +110,8 @@ class Environment:
         for name, count in Counter(tool.name for tool in tools).items():
             if count > 1:
                 raise UserError(f"Two tools are named '{name}'. Rename one.")
+        if not self.runs_destructive_tools:
+            tools = [replace(tool, run=_refuse) if tool.is_destructive else tool for tool in tools]
         return {tool.name: tool for tool in tools}
 
     def split(
@@ -119,6 +128,10 @@ class Environment:
         val_end = test_end + round(len(ids) * val_fraction)
         sides = dict.fromkeys(ids[:val_end], "val") | dict.fromkeys(ids[:test_end], "test")
         return {name: [t for t in tasks if sides.get(t.id, "train") == name] for name in SPLITS}
+
+
+async def _refuse(arguments: object) -> None:
+    raise ValueError(NOT_RUN)
 
 
 def _as_tasks(tasks: Iterable[Any]) -> list[Task]:

@@ -115,4 +115,7 @@ def replay_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -
             raise ValueError(entry["error"] if entry else "No record matches these arguments.")
         return entry.get("output")
 
-    return [replace(tool, run=partial(run, tool.name)) for tool in map(as_tool, tools)]
+    return [
+        replace(tool, run=partial(run, tool.name), is_destructive=False)
+        for tool in map(as_tool, tools)
+    ]

@@ -29,6 +29,8 @@ class Tool:
     parameters: Mapping[str, Any]
     run: Callable[[dict[str, Any]], Any]
     ends_episode: bool = False
+    is_destructive: bool = False
+    """`check` never runs such a tool."""
 
     @property
     def schema(self) -> ToolSchema:

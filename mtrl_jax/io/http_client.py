@@ -49,13 +49,18 @@ def public_part(url: str) -> str:
     return str(httpx.URL(url).copy_with(username=None, password=None, query=None))
 
 
+def is_local(url: str) -> bool:
+    """Whether it is on this machine, so that the environment's proxies must not be used."""
+    return httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
+
+
 async def send(url: str, body: Any = None, headers: dict[str, str] | None = None) -> httpx.Response:
     """POST `body`, or GET without one. The caller's deadline bounds the wait for a reply."""
     # A connection each: httpx's pool scans all its connections on every event, which is quadratic.
     client = httpx.AsyncClient(
         verify=_tls() if url.startswith("https") else False,
         timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
-        trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1"),  # proxies
+        trust_env=not is_local(url),
     )
     method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
     headers = {"Content-Type": "application/json"} | (headers or {})

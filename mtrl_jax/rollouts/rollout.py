@@ -114,19 +114,22 @@ class Rollout:
         if self._reminded:
             return None
         text = None
-        if self.world and type(self.world).respond is not World.respond:
+        if self.world and _overrides(self.world, "respond"):
             text = await call(self.world.respond, reply["content"])
         if text is None and self._submits and parse_answer(reply["content"]) is None:
             text, self._reminded = REMINDER, True
         return None if text is None else {"role": "user", "content": str(text)}
 
     async def open(self, environment: Environment) -> None:
+        task = self.task
         if environment.world is World:  # runs none of the user's code, so it needs no thread
             self.toolbox = environment.toolbox(World(self.task))
         else:
             self.world = world = await call(environment.world, self.task, if_abandoned=_close)
             self.toolbox = await call(environment.toolbox, world)
-        self.messages = environment.opening(self.task, self.toolbox)
+            if _overrides(world, "first_message"):
+                task = replace(task, prompt=str(await call(world.first_message)), messages=())
+        self.messages = environment.opening(task, self.toolbox)
         if submit := environment.submit_tool(self.task, self.toolbox):
             self.toolbox[submit.name], self._submits = submit, True
         self.tools = [tool.schema for tool in self.toolbox.values()]
@@ -186,6 +189,12 @@ def _without_secrets(message: Message) -> Message:
     if message["role"] != "tool":
         return message
     return message | {"content": hide_secrets(message["content"], is_data=True)}
+
+
+def _overrides(world: World, method: str) -> bool:
+    """A method that it only inherits does nothing, and so needs no thread."""
+    inherited = getattr(World, method)
+    return getattr(type(world), method, inherited) is not inherited
 
 
 def _close(world: World) -> Any:

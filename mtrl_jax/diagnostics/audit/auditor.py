@@ -3,12 +3,13 @@
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mtrl_jax.diagnostics import metrics
 from mtrl_jax.diagnostics.audit import baseline, data, results, reward, tools
 from mtrl_jax.diagnostics.scorecard import scorecard
-from mtrl_jax.envs.environment import SPLITS, Script
+from mtrl_jax.envs.environment import NOT_RUN, SPLITS, Script
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
@@ -24,7 +25,7 @@ SAMPLED_TASKS = 24
 
 class Audit:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.mixture = recipe, Mixture.of_env(recipe)
+        self.recipe, self.mixture = recipe, _load(recipe)
         if len(self.mixture.parts) > 1:
             raise UserError("Check the environments of a mixture one at a time.")
         (self.environment,) = self.mixture.parts.values()
@@ -79,7 +80,7 @@ class Audit:
 
         def start_afresh() -> tools.Probes:
             forget_files()
-            return probe(Mixture.of_env(self.recipe))
+            return probe(_load(self.recipe))
 
         self._probes = probe(self.mixture)
         self.figures["tools"] = sorted(
@@ -115,6 +116,7 @@ class Audit:
         honest = self._play(
             {n: s for n, s in scripts.items() if not hung or n not in self.environment.policies}
         )
+        honest = {name: own for name, own in honest.items() if not _was_refused(own)}
         cheap = self._play(reward.cheap_policies(self.environment, working))
         self._full_rewards = reward.full_rewards(honest, len(self.tasks))
         self.figures["policies"] = {
@@ -140,7 +142,14 @@ class Audit:
         self.figures["baseline"] = scorecard(recipe, groups)
         self.figures["foothold"] = baseline.foothold(recipe, groups)
         self.figures["suggested"] = baseline.suggest_budgets(recipe, groups)
-        yield from baseline.baseline_findings(recipe, groups, self._full_rewards)
+        if _was_refused(metrics.flatten(groups)):
+            message = (
+                "The model called a destructive tool, which a check does not run, so its figures "
+                "here may be too low. `mtrl eval` runs every tool."
+            )
+            yield Finding("info", "tool_unchecked", message)
+        else:
+            yield from baseline.baseline_findings(recipe, groups, self._full_rewards)
 
     def _play(self, scripts: Mapping[str, Script]) -> dict[str, list[Episode]]:
         played = {}
@@ -154,3 +163,14 @@ class Audit:
     def _scripted(self, script: Script) -> Collector:
         once = self.recipe.updated(rollout_max_retries=0)
         return Collector(once, self.mixture, scripted_responder(lambda _: script), tool_agent)
+
+
+def _load(recipe: Recipe) -> Mixture:
+    mixture = Mixture.of_env(recipe)
+    for name, part in mixture.parts.items():
+        mixture.parts[name] = replace(part, runs_destructive_tools=False)
+    return mixture
+
+
+def _was_refused(episodes: Sequence[Episode]) -> bool:
+    return any(NOT_RUN in result.output for e in episodes for result in e.tool_results)

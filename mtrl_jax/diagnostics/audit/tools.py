@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtrl_jax.chat.messages import tool_call
-from mtrl_jax.envs.environment import Environment
+from mtrl_jax.envs.environment import NOT_RUN, Environment
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import as_schema_type, to_json
 from mtrl_jax.errors import UserError, describe
@@ -163,7 +163,10 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
         message = f"These tools returned nothing on any task: {', '.join(silent)}."
         yield Finding("warning", "tool_returns_nothing", message)
     for name, texts in outputs.items():
-        if name not in missing and all(text.startswith("Error: ") for text in texts):
+        if NOT_RUN in texts[0]:
+            message = f"{name} was not called, since it declares itself destructive."
+            yield Finding("info", "tool_unchecked", message)
+        elif name not in missing and all(text.startswith("Error: ") for text in texts):
             if all(probe.guessed for probe in of_tool[name]):
                 message = (
                     f"{name} was not checked: no column or scripted policy gives its arguments."

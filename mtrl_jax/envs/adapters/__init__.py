@@ -1,0 +1,1 @@
+"""Other people's games, tools and models, as parts of an environment."""

@@ -1,0 +1,38 @@
+"""A real MCP server: over stdio, or over HTTP on the port that it is given."""
+
+import os
+import sys
+from pathlib import Path
+
+from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+
+server = MCPServer("shop")
+
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def count_stock(item: int) -> int:
+    """How many of an item are in the warehouse."""
+    if item < 0:
+        raise ToolError("No such item.")
+    return item % 2
+
+
+@server.tool(annotations=ToolAnnotations(destructive_hint=True))
+def wipe() -> str:
+    """Empty the warehouse."""
+    Path("wiped").touch()
+    return "wiped"
+
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=False))
+def about() -> list:
+    """The server's process, and what it was told."""
+    return [f"{os.getpid()} {os.environ.get('SHOP')}", Image(data=b"", format="png")]
+
+
+if sys.argv[1:]:
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+else:
+    server.run()
