@@ -11,6 +11,7 @@ import click
 
 import mtrl_jax
 from mtrl_jax.errors import RunError, Terminated, UserError, describe
+from mtrl_jax.io.signals import terminable
 from mtrl_jax.redaction import hide_secrets, printable
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -215,7 +216,7 @@ def _finish(job: str, as_json: bool, work: Callable[[], dict[str, Any]]) -> dict
     from mtrl_jax.jobs import summaries
 
     # What users' tools print must not spoil the JSON.
-    with redirect_stdout(sys.stderr):
+    with terminable(), redirect_stdout(sys.stderr):
         result = to_json(work())
     if as_json:
         click.echo(json.dumps(result))

@@ -14,7 +14,7 @@ from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.records import Episode, Finding, Message, Task
 
 SPLITS = ("train", "val", "test")
-NOT_RUN = "This tool declares itself destructive, so a check does not run it."
+NOT_RUN = "This tool may destroy data, so a check does not run it."
 
 Script = Callable[[Task, random.Random], Any]
 """A scripted policy: yields tool calls, receives their results, and returns the answer."""

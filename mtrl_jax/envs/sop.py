@@ -76,6 +76,8 @@ def load_sop(
         message = f"Declared but not implemented, so not offered: {', '.join(missing)}. {fix}"
         findings.append(Finding("warning" if tools else "error", "tool_missing", message))
 
+    findings += _undeclared_keys(tools, lookups, replay_path)
+
     class SopWorld(World):
         def tools(self) -> list[Tool]:
             answer = backend(self.task)
@@ -89,6 +91,22 @@ def load_sop(
         findings=findings,
         input_columns=inputs,
     )
+
+
+def _undeclared_keys(
+    tools: Sequence[Tool], lookups: Mapping[str, Lookup], path: Path
+) -> list[Finding]:
+    return [
+        Finding(
+            "warning",
+            "tool_failing",
+            f"{path} finds the result of {tool.name} by '{column}', which toolspecs.json does not "
+            "declare for it. A policy that follows the schema gets only errors. Name them alike.",
+        )
+        for tool in tools
+        for column in (lookups[tool.name].key if lookups else ())
+        if column_key(column) not in map(column_key, tool.parameters["properties"])
+    ]
 
 
 def _with_spellings(row: Row, names: Sequence[str]) -> dict[str, str]:

@@ -1,16 +1,15 @@
 """The training job: an optional warm start, then RL."""
 
-import signal
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mtrl_jax.diagnostics.alarms import History
-from mtrl_jax.errors import Terminated, UserError
+from mtrl_jax.errors import UserError
 from mtrl_jax.io.display import Display
+from mtrl_jax.io.signals import terminable
 from mtrl_jax.jobs.preflight import plan_training
 from mtrl_jax.jobs.report import report
 from mtrl_jax.jobs.resuming import resumed_recipe
@@ -66,7 +65,7 @@ def train(
         out = out or (stack.enter_context(new_folder(name)) if leads else "")
         run = RunFolder(hosts.gather(str(out))[0], is_writer=leads)
         stack.enter_context(run.writing(resume))
-        stack.enter_context(_terminable())
+        stack.enter_context(terminable())
         if not leads:
             hosts.gather("the folder is ready")
         if run.exists:
@@ -99,20 +98,3 @@ def _result(journal: Journal) -> TrainResult:
         verdict=summary["verdict"],
         best_step=summary["best_step"],
     )
-
-
-@contextmanager
-def _terminable() -> Iterator[None]:
-    """Let SIGTERM stop a run as Ctrl-C does."""
-
-    def terminate(*_: object) -> None:
-        raise Terminated
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 from mcp.server.mcpserver import Image, MCPServer
@@ -14,6 +15,9 @@ server = MCPServer("shop")
 @server.tool(annotations=ToolAnnotations(read_only_hint=True))
 def count_stock(item: int) -> int:
     """How many of an item are in the warehouse."""
+    if "HANG" in os.environ:
+        Path("hung").write_text(str(os.getpid()))
+        time.sleep(100)
     if item < 0:
         raise ToolError("No such item.")
     return item % 2

@@ -109,6 +109,22 @@ def test_a_game_of_another_shape_is_named_and_not_judged():
     assert episode.reward is None and "terminated, truncated, info" in episode.error
 
 
+def test_breaking_a_game_earns_nothing():
+    class Brittle(Dice):
+        def step(self, text):
+            return "Wrong.", -int(text), False, False, {}
+
+    env = gym_environment(Brittle, [1], success=lambda info: False)
+    (episode,) = play(env, Puppet.saying("1", "boom"))
+    assert episode.reward is None and "'boom'" in episode.error and episode.counts
+
+
+def test_one_game_object_is_not_shared_by_episodes():
+    one = Dice()
+    episodes = play(gym_environment(lambda: one, range(4)), Puppet.saying("stop", delay=0.05))
+    assert sorted("being played" in episode.error for episode in episodes) == [0, 1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("make", "seeds", "cause"),
     [
@@ -130,6 +146,8 @@ def test_check_passes_a_sound_game_and_finds_shared_seeds():
         return [finding["code"] for finding in check(env, max_turns=2)["findings"]]
 
     assert codes(SEEDS) == []
+    (misspelt,) = check(gym_environment(Dice, SEEDS, success=lambda i: i["win"]))["findings"]
+    assert misspelt["level"] == "error" and "KeyError: 'win'. " in misspelt["message"]
     assert codes(SEEDS | {"test": [0]}) == ["split_overlap"]
 
 

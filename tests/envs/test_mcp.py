@@ -90,10 +90,25 @@ def test_check_spares_destructive_tools_and_training_runs(quick):
         assert (last["step"], last["rollout/failed_frac"]) == (1, 0)
 
 
+def test_sigterm_stops_a_busy_server():
+    Path("busy.py").write_text(
+        "import sys, mtrl_jax as m\n"
+        f"tools = m.mcp_tools([sys.executable, {str(SERVER)!r}], env={{'HANG': '1'}})\n"
+        "env = m.Environment([m.Task('Item 1.', {'count': 1})], tools)"
+    )
+    with background("-m", "mtrl_jax", "check", "busy.py:env") as process:
+        wait_until(lambda: Path("hung").exists() and Path("hung").read_text(), process)
+        process.terminate()
+        assert process.wait(60) == 143
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("hung").read_text()), 0)
+
+
 @pytest.mark.parametrize(
     ("server", "cause"),
     [
         ("", "takes a URL, or a command"),
+        ({"command": "python", "args": []}, "takes a URL, or a command"),
         ("ftp://127.0.0.1/mcp", "http:// or https://"),
         ("no-such-program", "No such file"),
         ([sys.executable, "-c", "raise SystemExit('no database')"], "It wrote: no database"),

@@ -28,7 +28,7 @@ def test_the_user_answers_is_never_trained_on_and_ends_the_episode():
         return "a private result"
 
     heard, puppet = [], Puppet.saying("Which seat?", call_text("look_up"), "Done.")
-    with user_saying("<think>I am rude.</think> 7F", "Thanks. [END]", heard=heard) as url:
+    with user_saying("<think>I am rude.</think> 7F", "[END].", heard=heard) as url:
         world = simulated_user(url, lambda task: f"You sit in {task.data['seat']}.", model="m")
         (episode,) = play(environment(world, tools=[look_up]), puppet)
     said = [(m["role"], m["content"]) for m in episode.messages if m["role"] != "assistant"]
@@ -51,6 +51,19 @@ def test_an_answer_ends_the_conversation():
         env = Environment([Task("Hi.", {"seat": "7F"})], world=simulated_user(url, "Fly."))
         (episode,) = play(env, Puppet.saying("Hello.", format_answer({"seat": "7F"}), "No."))
     assert len(episode.turns) == 2 and episode.score.success
+
+
+def test_the_policy_hears_and_answers_the_users_last_words():
+    with user_saying("7F, please. [END]") as url:
+        (episode,) = play(environment(simulated_user(url, "Fly.")), Puppet.saying("Seat?", "Bye."))
+    assert [m["content"] for m in episode.messages[1:]] == ["Seat?", "7F, please.", "Bye."]
+
+
+def test_check_fails_when_the_user_cannot_be_reached():
+    with http_server(lambda *_: (401, {})) as url:
+        env = Environment([Task("Hi.", {"seat": "7F"})], world=simulated_user(url, "Fly.", "m"))
+        worst = check(env)["findings"][0]
+    assert worst["level"] == "error" and "401" in worst["message"]
 
 
 @pytest.mark.parametrize(

@@ -247,3 +247,9 @@ def test_ids_and_columns_are_found_however_they_are_spelt(tmp_path):
         "orderId: 0\nState: 0",
         '{"state": 0}',
     )
+
+
+def test_a_replay_key_that_the_schema_lacks_is_found(tmp_path):
+    specs = [{"name": "look_up", "parameters": {"properties": {"id": {"type": "string"}}}}]
+    found = check(write_sop(tmp_path / "sop", files={"toolspecs.json": specs}))["findings"]
+    assert any(f["code"] == "tool_failing" and "by 'order_id'" in f["message"] for f in found)

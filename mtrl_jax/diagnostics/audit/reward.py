@@ -171,13 +171,18 @@ def reward_findings(honest: Played, cheap: Played) -> Iterator[Finding]:
     if failures := [
         (name, e) for name, played in {**honest, **cheap}.items() for e in played if e.error
     ]:
-        name, episode = failures[0]
+        name, episode = max(failures, key=lambda failure: failure[1].blame == "outage")
+        is_outage = episode.blame == "outage"
+        advice = (
+            "A service that the environment needs is failing."
+            if is_outage
+            else "If a bad answer causes that, give it a low reward and a failing score instead."
+        )
         yield Finding(
-            "warning" if totals else "error",
+            "error" if is_outage or not totals or len(failures) == len(everything) else "warning",
             "reward_failed",
             f"{len(failures)} of {len(everything)} scripted episodes could not be judged, such as "
-            f"'{name}' on task {episode.task.id}: {episode.error} Let a bad answer get a low "
-            "reward and a failing score instead.",
+            f"'{name}' on task {episode.task.id}: {episode.error.rstrip('.')}. {advice}",
         )
     if len(totals) == 1 and any(e.score and e.score.success for e in everything):
         message = f"Right and wrong answers all earn {totals.pop():g}, so nothing can be learned."

@@ -164,7 +164,7 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
         yield Finding("warning", "tool_returns_nothing", message)
     for name, texts in outputs.items():
         if NOT_RUN in texts[0]:
-            message = f"{name} was not called, since it declares itself destructive."
+            message = f"{name} was not called, since by its own declaration it may destroy data."
             yield Finding("info", "tool_unchecked", message)
         elif name not in missing and all(text.startswith("Error: ") for text in texts):
             if all(probe.guessed for probe in of_tool[name]):

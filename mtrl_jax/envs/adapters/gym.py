@@ -18,6 +18,8 @@ _RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
 }
+_in_play: dict[int, "Game"] = {}
+"""By the id of the object that `make` gave."""
 
 
 def gym_environment(
@@ -62,13 +64,16 @@ class Game(World):
     def __init__(self, task: Task, make: Callable[[], Any]) -> None:
         super().__init__(task)
         self.game: Any = None
+        self._key = 0
         self.rewards: list[Any] = []
         self.info: dict[str, Any] = {}
         self.is_over = False
         self._random: Any = OwnRandom(derive_seed("game", task.id))
         try:
             with self._random:
-                game = make()
+                self._key = id(game := make())
+                if _in_play.setdefault(self._key, self) is not self:
+                    raise RunError("`make` gave a game that is being played. Make a new one.")
                 self.game = TextArenaGame(game) if TextArenaGame.fits(game) else game
                 self._opening = self._read("reset", self.game.reset(seed=task.data["seed"]))
         except BaseException:
@@ -92,6 +97,8 @@ class Game(World):
         return None if self.is_over else observation
 
     def close(self) -> Any:
+        if _in_play.get(self._key) is self:
+            del _in_play[self._key]
         return self.game.close() if hasattr(self.game, "close") else None
 
     def _read(self, method: str, result: Any) -> str:
@@ -113,6 +120,8 @@ class Game(World):
 
 def _earned(episode: Episode) -> Any:
     """Each step's reward on its own turn. An agent that takes other turns too gets their sum."""
+    if episode.ending == "crashed":  # or breaking the game would be a way out of its penalties
+        raise RunError(f"The game did not end in good order. {episode.error}")
     rewards = episode.world.rewards
     return rewards if len(rewards) == len(episode.turns) else sum(rewards)
 

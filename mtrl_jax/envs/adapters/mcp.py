@@ -12,6 +12,11 @@ from mtrl_jax.envs.tools import Tool
 from mtrl_jax.errors import UserError, message_of
 from mtrl_jax.io.http_client import check_url
 
+_HINTS = {
+    False: "Give a command that serves MCP over stdio, or a URL that starts with http://.",
+    True: "Give the server's whole URL, which usually ends in /mcp.",
+}
+
 
 class McpTools(list[Tool]):
     """The server stops at `close`, at the end of a `with` block, or once nothing uses its tools."""
@@ -45,12 +50,15 @@ def mcp_tools(
     target = _url_or_words(server)
     if env if isinstance(target, str) else api_key_variable:
         raise UserError("mcp_tools: env is for a command, and api_key_variable for a URL.")
+    if api_key_variable and not os.environ.get(api_key_variable):
+        raise UserError("mcp_tools: the variable that api_key_variable names is not set.")
     opened = _Server(Connection(target, env or {}, api_key_variable))
     try:
         return McpTools(opened)
     except Exception as error:
         opened.close()
-        raise UserError(message_of(error)) from error
+        hint = _HINTS[isinstance(target, str)]
+        raise UserError(f"{message_of(error).rstrip('.')}. {hint}") from error
 
 
 class _Server:
@@ -90,7 +98,7 @@ def _url_or_words(server: Any) -> str | list[str]:
         words = shlex.split(server) if isinstance(server, str) else list(map(os.fspath, server))
     except (TypeError, ValueError):
         words = []
-    if not words:
+    if not words or isinstance(server, Mapping):
         raise UserError("mcp_tools takes a URL, or a command such as 'python server.py'.")
     return words
 

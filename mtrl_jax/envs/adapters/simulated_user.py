@@ -44,15 +44,21 @@ def simulated_user(
             role = ROLE.format(instructions=own, opening=task.prompt)
             self.conversation: list[Message] = [{"role": "system", "content": role}]
             """As the user's model sees it, so the policy's replies have the role `user`."""
+            self._has_left = False
             super().__init__(task)
 
         async def respond(self, text: str) -> str | None:
+            if self._has_left:
+                return None
             if self.task.labels and parse_answer(text) is not None:
                 return None  # a later reply would take the answer's place
             self.conversation.append({"role": "user", "content": text.strip() or "(no reply)"})
             said = await _ask(endpoint, self.conversation)
             self.conversation.append({"role": "assistant", "content": said})
-            return None if END in said else said
+            # Last words may hold what the policy asked for, so it gets to answer them.
+            self._has_left = END in said
+            words = said.replace(END, "").strip()
+            return words if any(map(str.isalnum, words)) or not self._has_left else None
 
     return SimulatedUser
 
