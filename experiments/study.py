@@ -13,8 +13,9 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from scipy.stats import binomtest
 
-from mtrl_jax import evaluate, report, sweep, train
+from mtrl_jax import evaluate, load_policy, open_collector, report, sweep, train
 
 FORMAT_VERSION = 1
 HERE = Path(__file__).parent
@@ -79,11 +80,22 @@ class Study:
     def train(self, folder, recipe, **keys):
         """Starts, continues or just reads a run."""
         keys = QUIET | {"save_every": 10} | keys | (QUICK if self.quick else {})
+        if keys.get("warm_start_file"):
+            keys.pop("warm_start_demonstrations", None)
         return train(recipe, folder, resume=(folder / "recipe.yaml").exists(), **keys)
 
     def evaluate(self, env, **keys):
         limits = ("max_eval_tasks", "sampling_max_tokens") if self.quick else ()
         return evaluate(env, **QUIET | keys | {key: QUICK[key] for key in limits})
+
+    def play_test_tasks(self, run, step, **keys):
+        """An episode of each in both decodings. `evaluate` would play the start for every run."""
+        with open_collector(load_policy(run, checkpoint=step), **keys) as collector:
+            tasks = collector.tasks("test")[: QUICK["max_eval_tasks"] if self.quick else None]
+            return {
+                way: [episode for (episode,) in collector.collect(tasks, greedy=way == "greedy")]
+                for way in ("greedy", "sampled")
+            }
 
     def sweep(self, recipe, vary, **keys):
         """Its rows. Its table and figure go on the page."""
@@ -129,6 +141,23 @@ def history(run):
         "val_reward": [row["val/reward/mean"] for row in validated],
         "alarms": [f["code"] for f in summary["findings"] + summary["passed_findings"]],
     }
+
+
+def training_record(run):
+    """Each step's sampled success, the validations, and the seconds that all of it took."""
+    rows = run.metrics[1:]
+    return {
+        "steps": [row["step"] for row in rows],
+        "training_success": [row["rollout/success_rate"] for row in rows],
+        "validation": history(run),
+        "training_s": sum(row["timing_s/step"] for row in rows),
+    }
+
+
+def success(episodes):
+    """The rate, and its exact 95% bounds."""
+    test = binomtest(sum(episode.score.success for episode in episodes), len(episodes))
+    return [test.statistic, *test.proportion_ci()]
 
 
 def percent(share, *bounds):
