@@ -40,6 +40,13 @@ def test_quick_studies(name):
     assert "figure.png" in check_quick_mode(name)
 
 
+def test_quick_study_of_twc():
+    pytest.importorskip("textworld_express")
+    if not shutil.which("java"):
+        pytest.skip("TextWorldExpress needs Java")
+    assert "Warm start and RL, seed 0" in check_quick_mode("twc")
+
+
 def test_the_estimator_pages_command_gives_its_table():
     stored = ROOT / "experiments/results/estimators"
     shutil.copytree(stored / "finished", "estimators/finished")

@@ -151,6 +151,7 @@ def test_check_passes_a_sound_game_and_finds_shared_seeds():
     assert codes(SEEDS | {"test": [0]}) == ["split_overlap"]
 
 
+@pytest.mark.slow
 def test_a_textarena_game_plays_and_trains(quick):
     textarena = pytest.importorskip("textarena")
     env = gym_environment(
