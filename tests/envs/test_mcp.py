@@ -21,7 +21,7 @@ from mtrl_jax import Environment, Task, ToolCall, UserError, check, mcp_tools, t
 
 pytest.importorskip("mcp")
 SERVER = Path(__file__).with_name("mcp_server.py")
-TASKS = [Task(f"Item {n}.", {"action": ["reorder", "ship"][n % 2]}, {"item": n}) for n in range(20)]
+TASKS = [Task(f"Item {n}.", {"shelf": f"S{n * 7919 % 101}"}, {"item": n}) for n in range(20)]
 
 
 def use(tools, name, size=1, **arguments):
