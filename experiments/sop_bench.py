@@ -1,209 +1,154 @@
-"""Training SmolLM2-135M-Instruct on SOP-Bench.
+"""SOP-Bench from reward alone.
 
 `python experiments/sop_bench.py DATA`, where DATA is `src/amazon_sop_bench/benchmarks/data` in a
-checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench). Prompts hold the full procedure, and
-tools are replayed from the table of tasks through the maps in `experiments/replay`.
+checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench), trains Granite 4.0 350M with no
+demonstrations. It uses the `demo` recipe with the changes in the script. Prompts hold the full
+procedure, and tools are replayed from the table of tasks through the maps in `experiments/replay`.
+`--only PATTERN` or `--domain NAME` measures some of the runs, and the page lists the missing ones.
 
-The warm start imitates a few training rows, to teach the tool calls and the answer's format. RL
-then sees only rewards, and its step with the best validation success is scored: step 0 is the warm
-start itself. The supervised control imitates every training row, for about as long as RL would
-train on the same machine. Its settings are not tuned.
+"Required steps" pays half for the lookups that the procedure prescribes, which
+`experiments/sop_steps.py` lists, and half for a right answer after all of them. "Outcome alone"
+pays only for the answer, with every other setting equal. Success is always the exact, independent
+score. The settings were fixed before any test task was played, and the last step is scored once:
+greedily, and sampled at temperature 1. Brackets hold exact 95% intervals over tasks. The constant
+is the test split's commonest answer. The predictor without tools is that of `mtrl check`,
+cross-validated on all tasks. Times include other work on the same cores.
+
+**referral_abuse_detection_v1 is easier than its procedure.** The `account_status` that its first
+tool returns tells the answer on all 200 tasks. So success there shows that the policy learned to
+look the account up and use the result, and not that it works out the procedure's scores.
 
 AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with
 another scorer, so it is no like-for-like comparison.
-
-TSR and ECR are greedy, and pass@k is sampled at temperature 1, all on the test split. The constant
-is the training split's commonest answer. The predictor without tools is that of `mtrl check`, which
-leaves one out of all tasks. Brackets hold a 95% bootstrap interval over tasks. The test splits are
-small, and the intervals leave out how much one seed differs from another. Times leave out the
-training that an earlier attempt had finished, but "Minutes of RL" counts every step, with its
-validation.
 """
 
-import json
-from ast import literal_eval
+import re
+import time
+from collections import Counter
 from pathlib import Path
 
-from study import HERE, QUIET, Study, history, panels, percent, plot
+from study import HERE, QUIET, Study, panels, percent, plot, success, training_record
 
-from mtrl_jax import ToolCall, check, load_environment
+from mtrl_jax import check, load_environment
 
-SERVICE_TOOLS = (
-    *("validateAccount", "getAuthenticationDetails", "createSessionAndOpenTicket"),
-    *("checkAccountStatus", "checkPaymentStatus", "checkAccountSuspensionStatus"),
-    *("checkServiceAreaOutage", "performTechnicalDiagnostics", "executeTroubleshooting"),
-    "createEscalation",
-)
-
-
-def follow_branches(task, rng):
-    """customer_service's procedure branches, and a row holds results only of the tools it used."""
-    lookups = json.loads((HERE / "replay" / "customer_service.json").read_text())["tools"]
-    row = {
-        column: literal_eval(cell) if cell in ("True", "False") or cell[:1] == "[" else cell
-        for column, cell in task.data.items()
-        if cell not in ("", "{}", "[]")
-    }
-    for name in SERVICE_TOOLS:
-        key, returns = lookups[name]["key"], lookups[name]["returns"]
-        if row.keys() >= set(key) and row.keys() & returns:
-            yield ToolCall(name, {column: row[column] for column in key})
-    return task.labels
-
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROLLOUTS = {
+V1, V2, SERVICE = "referral_abuse_detection_v1", "referral_abuse_detection_v2", "customer_service"
+SETTINGS = {
     "test_fraction": 0.3,
-    "sampling_max_tokens": 192,
-    "max_turns": 12,
-    "kv_cache_tokens": 65536,
-    "rollout_max_concurrency": 128,
+    "group_size": 8,
+    "max_update_kl": 0.03,
+    "learning_rate": 1e-4,
+    "sampling_max_tokens": 96,
+    "val_every": 0,
+    "max_eval_tasks": 8,
     "rollout_timeout": 7200,
 }
-# At a rate of 2e-4, one step drives the policy to the first batch's commoner answer.
-RL = {"learning_rate": 4e-5, "global_batch_size": 16, "group_size": 8}
 DOMAINS = {
-    "referral_abuse_detection_v1": {
-        "warm_start_demonstrations": 8,
-        "warm_start_epochs": 10,
-        "max_steps": 24,
-        "val_every": 6,
-    },
-    "customer_service": {
-        "warm_start_demonstrations": 16,
-        "warm_start_epochs": 5,
-        # With half the updates and half the rate, the model calls tools until the turn cap.
-        "warm_start_batch_size": 2,
-        "warm_start_learning_rate": 2e-3,
-        "warm_start_policy": follow_branches,
-        # An episode has up to ten tool calls.
-        "global_batch_size": 8,
-        "group_size": 4,
-        "max_steps": 6,  # over an hour on two cores without bfloat16
-        "val_every": 6,
-    },
+    V1: {"max_turns": 4, "max_steps": 8},
+    V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192},
+    SERVICE: {"max_turns": 12, "max_steps": 16, "max_sequence_length": 8192},
 }
-RL_KEYS = (*RL, "max_steps", "val_every")
-NO_RL = {"max_steps": 0, "max_eval_tasks": 4}  # validation has no step to choose
-ALL_ROWS = {"warm_start_demonstrations": 1000, "max_steps": 0}
-# Each takes about as long as its domain's RL.
-SUPERVISED = {
-    "referral_abuse_detection_v1": {"warm_start_epochs": 8, "warm_start_batch_size": 8},
-    "customer_service": {"warm_start_epochs": 1},
-}
-SAMPLES = {"referral_abuse_detection_v1": 4, "customer_service": 2}
+STEPS, OUTCOME = "required_steps", "outcome_alone"
 
 
-def measure_domain(study, domain, seed):
-    env = Path(study.options.data) / domain
-    tools = {"replay_file": str(HERE / "replay" / f"{domain}.json")}
+def planned(seeds):
+    """Each run's domain, reward and seed. Only the first domain's first reward has every seed."""
+    for domain in DOMAINS:
+        for reward in (STEPS, OUTCOME):
+            for seed in seeds if (domain, reward) == (V1, STEPS) else seeds[:1]:
+                yield domain, reward, seed
 
-    def scores(**policy):
-        """For a run: the trained policy's, and those of its warm start."""
-        greedy, sampled = (
-            study.evaluate(env, eval_group_size=size, **policy, **tools, **ROLLOUTS)
-            for size in (1, SAMPLES[domain])
-        )
-        found = {"trained": summarise(greedy, sampled), "tasks": greedy["tasks"]}
-        if "baseline" in greedy:
-            found["start"] = summarise(greedy["baseline"], sampled["baseline"])
-            found |= {"comparison": greedy["comparison"], "step": greedy["step"]}
-        return found
 
-    def trained(name, keys):
-        keys = ROLLOUTS | keys | {"seed": seed}
+def scores(study, run, step):
+    played = study.play_test_tasks(run, step)
+    paths = Counter(
+        ", ".join(result.name for result in episode.tool_results) for episode in played["greedy"]
+    )
+    return {way: success(own) for way, own in played.items()} | {"greedy_calls": dict(paths)}
 
-        def measure(folder):
-            own = keys | tools | {"env": env}
-            imitation = {key: own[key] for key in own if key not in RL_KEYS} | NO_RL
-            if not keys["max_steps"]:
-                return scores(run=study.train(folder, "smollm2", **imitation).out)
-            # A run of its own, so that trials of other RL settings can borrow it.
-            start = folder.with_name(f"{domain}-warm_start-seed{seed}")
-            study.train(start, "smollm2", **imitation)
-            run = study.train(folder, "smollm2", **own, warm_start_from=str(start))
-            return history(run) | scores(run=folder, checkpoint="best")
 
-        return study.result(f"{domain}-{name}-seed{seed}", {"recipe": "smollm2"} | keys, measure)
-
-    def without_model(_):
-        splits = load_environment(env, **tools).split(test_fraction=ROLLOUTS["test_fraction"])
-        answers = {name: [task.labels for task in tasks] for name, tasks in splits.items()}
-        commonest = max(answers["train"], key=answers["train"].count)
-        return {
-            "splits": {name: len(tasks) for name, tasks in splits.items()},
-            "constant_success": answers["test"].count(commonest) / len(answers["test"]),
-            "no_tools_success": check(env, **QUIET, **tools)["no_tools_success"],
-        }
-
-    def base(folder):
-        if study.quick:
-            return scores(model=str(study.train(folder, "smollm2", env=env, **tools).out / "base"))
-        return scores(model=MODEL)
-
+def without_model(env, replay_file):
+    splits = load_environment(env, replay_file=replay_file).split(
+        test_fraction=SETTINGS["test_fraction"]
+    )
+    answers = Counter(str(task.labels) for task in splits["test"])
     return {
-        "plain": study.result(f"{domain}-baselines", ROLLOUTS, without_model),
-        "base": study.result(f"{domain}-base", {"model": MODEL} | ROLLOUTS, base),
-        "rl": trained("rl", RL | DOMAINS[domain]),
-        "supervised": trained("supervised", DOMAINS[domain] | ALL_ROWS | SUPERVISED[domain]),
+        "splits": {name: len(tasks) for name, tasks in splits.items()},
+        "constant_success": max(answers.values()) / answers.total(),
+        "no_tools_success": check(env, replay_file=replay_file, **QUIET)["no_tools_success"],
     }
 
 
-def summarise(greedy, sampled):
-    most = max(sampled["pass_at"], key=int)
-    passes = {f"pass@{k}": [sampled["pass_at"][k]] for k in ("1", most)}
-    return {"TSR": [greedy["tsr"], *greedy["success_interval"]], "ECR": [greedy["ecr"]]} | passes
+def measure_run(study, label, domain, reward, seed):
+    env, replay_file = Path(study.options.data) / domain, str(HERE / "replay" / f"{domain}.json")
+    keys = SETTINGS | DOMAINS[domain]
+
+    def trained(folder):
+        own = {"env": env, "replay_file": replay_file, "seed": seed}
+        own |= {"reward": f"{HERE / 'sop_steps.py'}:{domain}"} if reward == STEPS else {}
+        record, started = (
+            training_record(study.train(folder, "demo", **keys, **own)),
+            time.monotonic(),
+        )
+        record |= scores(study, folder, "last")
+        return record | {"seconds": record["training_s"] + time.monotonic() - started}
+
+    def untrained(_):
+        return scores(study, study.runs / label, 0) | without_model(env, replay_file)
+
+    result = study.result(label, {"recipe": "demo", "seed": seed} | keys, trained)
+    playing = {key: keys[key] for key in ("test_fraction", "sampling_max_tokens", "max_turns")}
+    return result | {"base": study.result(f"{domain}-base", playing, untrained)}
 
 
-def table(title, results):
-    plain = {
-        "Constant answer": {"TSR": [results["plain"]["constant_success"]]},
-        "No tools": {"TSR": [results["plain"]["no_tools_success"]]},
-    }
-    columns = plain | {
-        "Base model": results["base"]["trained"],
-        "Warm start": results["rl"]["start"],
-        "Warm start and RL": results["rl"]["trained"],
-        "Supervised on all rows": results["supervised"]["trained"],
-    }
-    return [
-        {f"{title}, %": measure}
-        | {name: percent(*own[measure]) if measure in own else "" for name, own in columns.items()}
-        for measure in columns["Base model"]
+def table(domain, runs):
+    base = next(iter(runs.values()))["base"]
+    title = f"{domain}, {base['splits']['test']} test tasks"
+    plain = {"Constant answer": "constant_success", "Predictor without tools": "no_tools_success"}
+    return [{title: name, "Greedy, %": percent(base[key])} for name, key in plain.items()] + [
+        {
+            title: name,
+            "Greedy, %": percent(*own["greedy"]),
+            "Sampled, %": percent(*own["sampled"]),
+            "Steps": len(own["steps"]) if "steps" in own else "",
+            "Minutes of RL": round(own["training_s"] / 60) if "steps" in own else "",
+        }
+        for name, own in ({"Untrained": base} | runs).items()
     ]
 
 
-def gain(title, results):
-    change, rl = results["rl"]["comparison"], results["rl"]
-    added = percent(change["difference"], *change["interval"])
-    return {
-        "Domain": title,
-        "Train / val / test tasks": " / ".join(map(str, results["plain"]["splits"].values())),
-        "Warm start's rows": rl["settings"]["warm_start_demonstrations"],
-        "TSR that RL adds, points": added if rl["step"] else "none: the start validated best",
-        "Step scored": rl["step"],
-        "Minutes of RL": round(rl["clock_s"][-1] / 60),
-        "Alarms": ", ".join(f"`{code}`" for code in rl["alarms"]) or "none",
-    }
-
-
-if __name__ == "__main__":
+def main():
     study = Study(
         __file__,
         __doc__,
         ("data", "the folder of domains"),
         ("--domain", f"only one of {', '.join(DOMAINS)}"),
-        seeds=[0],
+        (
+            "--only",
+            "a regular expression for the names of the runs to measure, if they are missing",
+        ),
     )
     if study.options.domain not in (None, *DOMAINS):
         raise SystemExit(f"--domain must be one of {', '.join(DOMAINS)}.")
-    results = {
-        f"{domain}, seed {seed}": measure_domain(study, domain, seed)
-        for domain in ([study.options.domain] if study.options.domain else DOMAINS)
-        for seed in study.seeds
-    }
-    figure, (axes,) = panels(1, len(results))
-    for panel, (title, own) in zip(axes, results.items(), strict=True):
-        plot(panel, title, {"Warm start and RL": [own["rl"]]})
-    tables = [table(*item) for item in results.items()]
-    study.publish(*tables, [gain(*item) for item in results.items()], figure=figure)
+    by_domain, missing = {}, []
+    for domain, reward, seed in planned(study.seeds):
+        label = f"{domain}-{reward}-seed{seed}"
+        name = f"{reward.replace('_', ' ').capitalize()}, seed {seed}"
+        is_asked = study.options.domain in (None, domain) and re.search(
+            study.options.only or "", label
+        )
+        if is_asked or (study.results / f"{label}.json").exists():
+            by_domain.setdefault(domain, {})[name] = measure_run(study, label, domain, reward, seed)
+        else:
+            missing.append({"Not yet run": f"{domain}: {name.lower()}"})
+    if not by_domain:
+        raise SystemExit("--only matches no run.")
+    figure, (grid,) = panels(1, len(by_domain))
+    for axes, (domain, runs) in zip(grid, by_domain.items(), strict=True):
+        plot(axes, domain, {name: [own] for name, own in runs.items()}, y="training_success")
+        axes.set(ylabel="Success on training tasks, sampled", ylim=(0, 1.02))
+    tables = [table(*item) for item in by_domain.items()]
+    study.publish(*tables, *filter(None, [missing]), figure=figure)
+
+
+if __name__ == "__main__":
+    main()

@@ -56,12 +56,10 @@ def test_the_estimator_pages_command_gives_its_table():
     assert Path("estimators/table.md").read_text() in page
 
 
-@pytest.mark.parametrize(
-    ("domain", "samples"), [("referral_abuse_detection_v1", 4), ("customer_service", 2)]
-)
-def test_quick_training_on_sop_bench(sop_bench, domain, samples):
-    page = check_quick_mode("sop_bench", sop_bench, "--domain", domain)
-    assert f"pass@{samples}" in page and "Supervised on all rows" in page
+@pytest.mark.parametrize("only", ["v1", "service-required"])
+def test_quick_training_on_sop_bench(sop_bench, only):
+    page = check_quick_mode("sop_bench", sop_bench, "--only", only)
+    assert all(row in page for row in ("Required steps, seed 0", "Untrained", "Not yet run"))
 
 
 def test_quick_table_gives_a_broken_domain_its_row(sop_bench, tiny_run):
