@@ -15,11 +15,10 @@ sampled success by 3 to 14 points on three other runs. The rest were scored with
 """
 
 import re
-import time
 from collections import Counter
 from statistics import fmean
 
-from study import HERE, Study, panels, percent, plot
+from study import HERE, Study, panels, percent, plot, training_record
 
 from mtrl_jax import load_environment, load_policy, load_recipe, open_collector
 
@@ -85,14 +84,8 @@ def measure_run(study, label, keys):
     def trained(folder):
         # Test tasks are scored below, so validation would only take time.
         run = study.train(folder, "demo", **{"max_eval_tasks": 1, "save_every": 1} | own)
-        rows, started = run.metrics[1:], time.monotonic()
-        return score(study, folder, "last") | {
-            "steps": [row["step"] for row in rows],
-            "training_success": [row["rollout/success_rate"] for row in rows],
-            "update_kl": [row["training/update_kl"] for row in rows],
-            # Right for a run that was resumed, too.
-            "seconds": sum(row["timing_s/step"] for row in rows) + time.monotonic() - started,
-        }
+        update_kl = [row["training/update_kl"] for row in run.metrics[1:]]
+        return training_record(run, lambda: score(study, folder, "last")) | {"update_kl": update_kl}
 
     def untrained(_):
         scores = score(study, study.runs / label, 0)

@@ -23,7 +23,6 @@ another scorer, so it is no like-for-like comparison.
 """
 
 import re
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -85,12 +84,8 @@ def measure_run(study, label, domain, reward, seed):
     def trained(folder):
         own = {"env": env, "replay_file": replay_file, "seed": seed}
         own |= {"reward": f"{HERE / 'sop_steps.py'}:{domain}"} if reward == STEPS else {}
-        record, started = (
-            training_record(study.train(folder, "demo", **keys, **own)),
-            time.monotonic(),
-        )
-        record |= scores(study, folder, "last")
-        return record | {"seconds": record["training_s"] + time.monotonic() - started}
+        run = study.train(folder, "demo", **keys, **own)
+        return training_record(run, lambda: scores(study, folder, "last"))
 
     def untrained(_):
         return scores(study, study.runs / label, 0) | without_model(env, replay_file)

@@ -143,14 +143,16 @@ def history(run):
     }
 
 
-def training_record(run):
-    """Each step's sampled success, the validations, and the seconds that all of it took."""
-    rows = run.metrics[1:]
-    return {
+def training_record(run, score):
+    """The run's curves and `score()`, with seconds that are right for a resumed run too."""
+    rows, started = run.metrics[1:], time.monotonic()
+    scored, training_s = score(), sum(row["timing_s/step"] for row in rows)
+    return scored | {
+        "seconds": training_s + time.monotonic() - started,
         "steps": [row["step"] for row in rows],
         "training_success": [row["rollout/success_rate"] for row in rows],
         "validation": history(run),
-        "training_s": sum(row["timing_s/step"] for row in rows),
+        "training_s": training_s,
     }
 
 

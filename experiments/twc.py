@@ -10,6 +10,7 @@ policy learns to try again. RL then uses the `demo` recipe with the changes in t
 for a win, less 0.01 a turn. The settings were chosen on training and validation games, and the test
 games were played once. Scores are the game's own: 1 for a win, and 0.5 for holding the object at
 the end. Brackets hold 95% intervals over games, and times include other work on the same cores.
+They leave out the warm start.
 
 The published figures are from Table 2 of arXiv 2210.07382. Ours differ from their protocol so:
 
@@ -28,8 +29,6 @@ place, the policy seldom took the object back. Showing the valid actions has not
 
 import json
 import random
-import time
-from functools import partial
 from statistics import fmean, stdev
 
 from study import HERE, Study, panels, percent, plot, success, training_record
@@ -97,11 +96,14 @@ def measure_seed(study, seed):
         (file := study.runs / "demonstrations.json").write_text(json.dumps(list(shown)))
         files = {"env": f"{HERE / 'twc_game.py'}:env", "warm_start_file": str(file)}
         run = study.train(folder, "demo", seed=seed, **files, **SETTINGS)
-        record, started = training_record(run), time.monotonic()
-        record |= scores(study, folder, "last")
-        return record | {"seconds": record["training_s"] + time.monotonic() - started}
+        return training_record(run, lambda: scores(study, folder, "last"))
 
-    return study.result(f"seed{seed}", {"recipe": "demo", "seed": seed} | SETTINGS, trained)
+    def start(_):
+        return scores(study, study.runs / label, 0)
+
+    label, settings = f"seed{seed}", {"recipe": "demo", "seed": seed} | SETTINGS
+    result = study.result(label, settings, trained)
+    return result | {"start": study.result(f"{label}-warm_start", settings, start)}
 
 
 def rows(policy, result):
@@ -126,10 +128,7 @@ def main():
     trained = {}
     for seed in study.seeds:
         trained[f"seed {seed}"] = own = measure_seed(study, seed)
-        start = partial(scores, study, study.runs / f"seed{seed}", 0)
-        results[f"Warm start, seed {seed}"] = study.result(
-            f"seed{seed}-warm_start", own["settings"], lambda _, start=start: start()
-        )
+        results[f"Warm start, seed {seed}"] = own["start"]
         results[f"Warm start and RL, seed {seed}"] = own
     table = [row for item in results.items() for row in rows(*item)]
     table += [{"Policy": f"Published: {n}", "Mean score": f"{s:.2f}"} for n, s in PUBLISHED.items()]
