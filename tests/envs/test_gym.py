@@ -151,6 +151,22 @@ def test_check_passes_a_sound_game_and_finds_shared_seeds():
     assert codes(SEEDS | {"test": [0]}) == ["split_overlap"]
 
 
+@pytest.mark.parametrize("careless", ["reset", "step"])
+def test_check_finds_a_game_that_ignores_its_seed(careless):
+    class Careless:
+        def _luck(self, method):
+            return f"Luck {random.SystemRandom().random() if method == careless else 0}."
+
+        def reset(self, seed):
+            return self._luck("reset"), {}
+
+        def step(self, text):
+            return self._luck("step"), 0, False, False, {}
+
+    findings = check(gym_environment(Careless, SEEDS), max_turns=3)["findings"]
+    assert "nondeterministic_world" in [finding["code"] for finding in findings]
+
+
 @pytest.mark.slow
 def test_a_textarena_game_plays_and_trains(quick):
     textarena = pytest.importorskip("textarena")

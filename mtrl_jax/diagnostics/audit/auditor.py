@@ -117,7 +117,11 @@ class Audit:
             {n: s for n, s in scripts.items() if not hung or n not in self.environment.policies}
         )
         honest = {name: own for name, own in honest.items() if not _was_refused(own)}
-        cheap = self._play(reward.cheap_policies(self.environment, working))
+        idle = reward.cheap_policies(self.environment, working)
+        cheap = self._play(idle)
+        played = list((honest | cheap).values())
+        if any(len(episode.turns) > 1 for episode in cheap[reward.AT_ONCE]):  # the world answered
+            played += self._play({"again": idle[reward.AT_ONCE]}).values()
         self._full_rewards = reward.full_rewards(honest, len(self.tasks))
         self.figures["policies"] = {
             name: {
@@ -129,6 +133,7 @@ class Audit:
             }
             for name, episodes in (honest | cheap).items()
         }
+        yield from tools.world_findings(metrics.flatten(played))
         yield from reward.oracle_findings(self.environment, honest)
         yield from reward.reward_findings(honest, cheap)
         solving = {name: own for name, own in honest.items() if name in self.environment.policies}

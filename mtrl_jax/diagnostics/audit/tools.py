@@ -1,4 +1,4 @@
-"""Do the same calls give the same results, in fresh episodes and in interleaved ones?"""
+"""Do the same calls and replies get the same answers, in fresh and in interleaved episodes?"""
 
 import asyncio
 import math
@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +16,7 @@ from mtrl_jax.envs.environment import NOT_RUN, Environment
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import as_schema_type, to_json
 from mtrl_jax.errors import UserError, describe
-from mtrl_jax.records import Finding, Task, ToolCall, ToolResult, shared_length
+from mtrl_jax.records import Episode, Finding, Task, ToolCall, ToolResult, shared_length
 from mtrl_jax.rollouts.agent import tool_agent
 from mtrl_jax.rollouts.responders import scripted_responder
 from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
@@ -177,6 +177,26 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
                 yield Finding("warning", "tool_failing", message)
 
 
+def world_findings(episodes: Iterable[Episode]) -> Iterator[Finding]:
+    """Wherever two episodes of a task agree so far, the world should say the same next."""
+    said: dict[tuple[str, str], str] = {}
+    for episode in episodes:
+        messages = episode.messages
+        for index, message in enumerate(messages):
+            if message["role"] != "user":
+                continue
+            text = _TEMPORARY.sub("[folder]", message["content"])
+            if (first := said.setdefault((episode.task.id, str(messages[:index])), text)) != text:
+                yield Finding(
+                    "warning",
+                    "nondeterministic_world",
+                    f"At the same point of task {episode.task.id}, the world said "
+                    f"{_contrast(first, text)}. A group's rewards would differ by luck, and a test "
+                    "could not be repeated. Draw from the World's `rng`, or from a game's seed.",
+                )
+                return
+
+
 def _comparable(result: ToolResult) -> str:
     """Without what differs harmlessly: a temporary folder's name, or a result that is not read."""
     return "done" if result.is_final else _TEMPORARY.sub("[folder]", result.output)
@@ -226,7 +246,11 @@ def _looks_remembered(probe: Probe) -> bool:
 def _show_difference(probe: Probe) -> str:
     first = probe.fresh[0]
     other = next(text for text in probe.fresh + probe.interleaved if text != first)
+    arguments = ", ".join(f"{name}={value!r}" for name, value in probe.call.arguments.items())
+    return f"{probe.call.name}({arguments[:120]}) returned {_contrast(first, other)}."
+
+
+def _contrast(first: str, other: str) -> str:
     start = max(shared_length(first, other) - 40, 0)
     one, two = (("..." if start else "") + text[start : start + 100] for text in (first, other))
-    arguments = ", ".join(f"{name}={value!r}" for name, value in probe.call.arguments.items())
-    return f"{probe.call.name}({arguments[:120]}) returned `{one}` and then `{two}`."
+    return f"`{one}` and then `{two}`"
