@@ -226,7 +226,7 @@ def _scorecard_lines(card: Result) -> dict[str, str]:
         "constant answer": _percent(card["constant_success_rate"]),
         "gave an answer (ECR)": _percent(card["completion_rate"]),
         "success when answered (C-TSR)": _percent(card["c_tsr"]),
-        "fields right": _percent(card["field_accuracy"]),
+        **({"fields right": _percent(card["field_accuracy"])} if card["fields"] else {}),
         **{f"  {name}": _percent(rate) for name, rate in card["fields"].items()},
         "reward": _number(card["reward_mean"]),
     }
