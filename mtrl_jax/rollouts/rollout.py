@@ -114,7 +114,7 @@ class Rollout:
         if self._reminded:
             return None
         text = None
-        if self.world and _overrides(self.world, "respond"):
+        if self.world and overrides(self.world, "respond"):
             text = await call(self.world.respond, reply["content"])
         if text is None and self._submits and parse_answer(reply["content"]) is None:
             text, self._reminded = REMINDER, True
@@ -127,7 +127,7 @@ class Rollout:
         else:
             self.world = world = await call(environment.world, self.task, if_abandoned=_close)
             self.toolbox = await call(environment.toolbox, world)
-            if _overrides(world, "first_message"):
+            if overrides(world, "first_message"):
                 task = replace(task, prompt=str(await call(world.first_message)), messages=())
         self.messages = environment.opening(task, self.toolbox)
         if submit := environment.submit_tool(self.task, self.toolbox):
@@ -191,10 +191,10 @@ def _without_secrets(message: Message) -> Message:
     return message | {"content": hide_secrets(message["content"], is_data=True)}
 
 
-def _overrides(world: World, method: str) -> bool:
+def overrides(world: World, method: str) -> bool:
     """A method that it only inherits does nothing, and so needs no thread."""
-    inherited = getattr(World, method)
-    return getattr(type(world), method, inherited) is not inherited
+    own = getattr(world, method, None)
+    return own is not None and getattr(own, "__func__", None) is not getattr(World, method)
 
 
 def _close(world: World) -> Any:

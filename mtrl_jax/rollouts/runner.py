@@ -25,7 +25,7 @@ from mtrl_jax.records import Blame, Episode, Group, Sampling, Score, Task
 from mtrl_jax.redaction import printable
 from mtrl_jax.rollouts.agent import Agent
 from mtrl_jax.rollouts.responders import Responder
-from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
+from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout, overrides
 from mtrl_jax.settings import RolloutSettings
 
 FIRST_BACKOFF_S = 0.25
@@ -192,7 +192,7 @@ async def _judge(episode: Episode, live: Episode, environment: Environment, give
 
 
 async def tear_down(world: World | None) -> None:
-    if world is None or getattr(world.close, "__func__", None) is World.close:
+    if world is None or not overrides(world, "close"):
         return
     closing = asyncio.ensure_future(call(world.close))
     await asyncio.wait([closing], timeout=TEARDOWN_S)
