@@ -54,6 +54,22 @@ def is_local(url: str) -> bool:
     return httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
 
 
+def under(base_url: str, route: str) -> str:
+    """The URL of a route beneath a base, with the base's query."""
+    base = httpx.URL(base_url)
+    return str(base.copy_with(path=f"{base.path.rstrip('/')}/{route}"))
+
+
+def bearer(key_variable: str | None) -> dict[str, str]:
+    """The header for the key in an environment variable, if it holds one."""
+    return {"Authorization": f"Bearer {key}"} if (key := _key(key_variable)) else {}
+
+
+def quotable(refusal: str, key_variable: str) -> str:
+    """The start of a server's refusal, which may repeat the key that it was sent."""
+    return hide_secrets(refusal[:4000].replace(_key(key_variable) or HIDDEN, HIDDEN))[:600]
+
+
 async def send(url: str, body: Any = None, headers: dict[str, str] | None = None) -> httpx.Response:
     """POST `body`, or GET without one. The caller's deadline bounds the wait for a reply."""
     # A connection each: httpx's pool scans all its connections on every event, which is quadratic.
@@ -122,14 +138,10 @@ class Endpoint:
         return self.model
 
     async def _request(self, path: str, body: Any, retries: int = RETRIES) -> Any:
-        key = os.environ.get(self._key_variable, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        base = httpx.URL(self.url)
-        url = str(base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
         for attempt in range(retries + 1):
             wait = FIRST_BACKOFF_S * 2**attempt
             try:
-                reply = await send(url, body, headers)
+                reply = await send(under(self.url, path), body, bearer(self._key_variable))
             except ConnectionError as error:
                 if attempt == retries or isinstance(error, Unreachable):
                     raise
@@ -142,8 +154,8 @@ class Endpoint:
         with contextlib.suppress(ValueError, RecursionError):
             if reply.is_success:
                 return reply.json()
-        text = hide_secrets(reply.text[:4000].replace(key, HIDDEN) if key else reply.text[:4000])
-        problem = f"{public_part(self.url)} answered {reply.status_code}: {text[:600]}"
+        text = quotable(reply.text, self._key_variable)
+        problem = f"{public_part(self.url)} answered {reply.status_code}: {text}"
         if reply.status_code in (400, 413, 422):
             raise Refused(problem)
         if reply.status_code in (401, 403):
@@ -156,6 +168,10 @@ class Endpoint:
 
 def is_outage_status(status: object) -> bool:
     return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
+
+
+def _key(variable: str | None) -> str:
+    return os.environ.get(variable or "", "").strip()
 
 
 def _fields_named(refusal: str) -> set[str]:

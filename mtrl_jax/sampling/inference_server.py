@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,16 @@ from typing import Any
 import httpx
 
 from mtrl_jax.errors import UserError
-from mtrl_jax.io.http_client import check_url, is_outage_status, public_part, send
+from mtrl_jax.io.http_client import (
+    bearer,
+    check_url,
+    is_outage_status,
+    public_part,
+    quotable,
+    send,
+    under,
+)
 from mtrl_jax.records import Sample, Sampling
-from mtrl_jax.redaction import HIDDEN, hide_secrets
 
 API_KEY_VARIABLE = "MTRL_SAMPLER_KEY"
 _PLAIN_SAMPLING = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "watermarking": False}
@@ -40,7 +46,7 @@ class InferenceServer:
     """It raises ConnectionError for what may pass, and UserError for what will not."""
 
     def __init__(self, url: str) -> None:
-        self._url = httpx.URL(check_url(url, "sampler_url"))
+        self._url = check_url(url, "sampler_url")
         self.name = public_part(url.strip())
         self._loaded: set[Version] = set()
         self._loading = asyncio.Lock()
@@ -116,8 +122,7 @@ class InferenceServer:
             sending.cancel()
 
     async def _send(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
-        url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
-        return await send(str(url), body, {"Authorization": f"Bearer {_key()}"} if _key() else {})
+        return await send(under(self._url, route), body, bearer(API_KEY_VARIABLE))
 
     def _require_success(self, reply: httpx.Response, hints: dict[int, str]) -> None:
         if reply.is_success:
@@ -125,7 +130,7 @@ class InferenceServer:
         text = reply.text
         with contextlib.suppress(ValueError, LookupError, TypeError):
             text = str(reply.json()["error"]["message"])
-        text = hide_secrets(text[:4000].replace(_key() or HIDDEN, HIDDEN))[:600]
+        text = quotable(text, API_KEY_VARIABLE)
         hint = (hints | {401: f"Set {API_KEY_VARIABLE}."}).get(reply.status_code, "")
         kind = ConnectionError if is_outage_status(reply.status_code) and not hint else UserError
         raise kind(f"{self.name} answered {reply.status_code}: {text} {hint}".strip())
@@ -152,7 +157,3 @@ def _loading_hint(refusal: str, folder: Path) -> str:
     if "adapter" not in refusal:
         return _NO_ADAPTER_ROUTES
     return f"Set sampler_adapter_dir to a folder that the server can read. It is {folder.parent}."
-
-
-def _key() -> str:
-    return os.environ.get(API_KEY_VARIABLE, "").strip()

@@ -16,7 +16,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from mtrl_jax.errors import describe
-from mtrl_jax.io.http_client import CONNECT_TIMEOUT_S, is_local, public_part
+from mtrl_jax.io.http_client import CONNECT_TIMEOUT_S, bearer, is_local, public_part
 from mtrl_jax.redaction import hide_secrets
 
 T = TypeVar("T")
@@ -107,9 +107,8 @@ class Connection:
     async def _transport(self, log: Any) -> AsyncIterator[Any]:
         async with AsyncExitStack() as stack:
             if isinstance(self._server, str):
-                key = os.environ.get(self._key_variable or "", "").strip()
                 http = httpx2.AsyncClient(
-                    headers={"Authorization": f"Bearer {key}"} if key else {},
+                    headers=bearer(self._key_variable),
                     timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S),
                     limits=httpx2.Limits(max_connections=None),
                     trust_env=not is_local(self._server),
