@@ -47,10 +47,23 @@ def best_of_group(rewards: Array, token_counts: Array) -> Array:
     """
     present = token_counts.any(-1)
     totals = jnp.where(present, rewards.sum(-1), -jnp.inf)
-    # Equal rewards can round differently when they are summed over different turns.
-    is_best = present & jnp.isclose(totals, totals.max(), rtol=1e-6, atol=0)
+    is_best = present & _reaches(totals, totals.max())
     best, count = is_best.sum(), present.sum()
     return jnp.where(is_best & (best < count), count / jnp.maximum(best, 1), 0.0)
+
+
+def milestones(rewards: Array, token_counts: Array, *, gamma: float) -> Array:
+    """G of n / k on each paid turn, where k episodes got as far as it did. [N, T] -> [N, T].
+
+    It is `best_of_group` for every level of the running total. So each episode teaches the steps
+    that it got right, and with a low `gamma`, not the failed calls between them.
+    """
+    present = token_counts.any(-1)
+    reached = rewards.cumsum(-1)
+    furthest = jnp.where(present, reached.max(-1), -jnp.inf)
+    as_far = _reaches(furthest, reached[..., None]).sum(-1)
+    is_flat = (rewards == rewards[present.argmax()]).all(where=present[:, None])
+    return _returns(jnp.where((rewards > 0) & ~is_flat, present.sum() / as_far, 0.0), gamma)
 
 
 def rloo(rewards: Array, token_counts: Array) -> Array:
@@ -70,8 +83,9 @@ def grpo_passk(rewards: Array, token_counts: Array, *, normalize: bool) -> Array
     totals, present = rewards.sum(-1), token_counts.any(-1)
     ranked = jnp.where(present, totals, -jnp.inf)
     is_best = jnp.arange(len(totals)) == ranked.argmax()
-    lead = ranked.max() - jnp.where(is_best, -jnp.inf, ranked).max()
-    advantages = jnp.where(is_best & (present.sum() > 1), lead, 0.0)
+    best, second = ranked.max(), jnp.where(is_best, -jnp.inf, ranked).max()
+    leads = is_best & (present.sum() > 1) & ~_reaches(second, best)
+    advantages = jnp.where(leads, best - second, 0.0)
     return jnp.where(normalize, advantages / _spread(totals, present), advantages)
 
 
@@ -113,6 +127,7 @@ def none(rewards: Array, token_counts: Array) -> Array:
 _OF_GROUP: list[Estimator] = [
     group_based,
     best_of_group,
+    milestones,
     rloo,
     opo,
     grpo_passk,
@@ -167,10 +182,14 @@ def _center(values: Array, weights: Array) -> Array:
     present = weights > 0
     mean = (values * weights).sum() / jnp.maximum(weights.sum(), 1)
     # Equal values leave a rounding residue, which a later division would magnify.
-    differ = values.max(where=present, initial=-jnp.inf) > values.min(
-        where=present, initial=jnp.inf
-    )
-    return jnp.where(present & differ, values - mean, 0.0)
+    highest = values.max(where=present, initial=-jnp.inf)
+    are_equal = _reaches(values, highest).all(where=present)
+    return jnp.where(present & ~are_equal, values - mean, 0.0)
+
+
+def _reaches(values: Array, level: Array) -> Array:
+    """Equal rewards can round differently when they are summed over different turns."""
+    return values >= level - 1e-6 * abs(level)
 
 
 def _variance(values: Array, weights: Array) -> Array:

@@ -61,7 +61,8 @@ def required_steps(
     """Half for the share of `steps` that were done, and half of `reward` once all of them are.
 
     A step is a tool's name, or a `ToolCall` whose arguments must match too. It is done when the
-    call succeeded before the turn of the answer, so that the policy could read its result.
+    call succeeded before the turn of the answer, so that the policy could read its result, and
+    is paid on the first turn that did it.
     """
 
     async def gated(episode: Episode) -> Reward:
@@ -70,12 +71,13 @@ def required_steps(
         needed = [_possible(step, episode.toolbox) for step in listed]
         turns = len(episode.turns)
         read = [r for r in episode.tool_results if not r.is_error and r.turn < turns - 1]
-        done = [any(_does(result, step) for result in read) for step in needed]
-        share = sum(done) / len(done) if done else 1.0
+        done_on = [next((r.turn for r in read if _does(r, step)), None) for step in needed]
+        share = sum(turn is not None for turn in done_on) / len(needed) if needed else 1.0
         earned = as_reward(await call(reward, episode), turns)
         # Skipping a step forfeits the pay, but escapes no penalty.
-        halves = [(value if all(done) else min(value, 0)) / 2 for value in earned.per_turn(turns)]
-        halves[-1] += share / 2
+        halves = [(value if share == 1 else min(value, 0)) / 2 for value in earned.per_turn(turns)]
+        for turn in range(turns):
+            halves[turn] += (done_on.count(turn) / len(needed) if needed else turn == turns - 1) / 2
         components = {**earned.components, STEPS_COMPONENT: share}
         return Reward(halves if any(halves[:-1]) else halves[-1], components)
 

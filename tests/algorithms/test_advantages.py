@@ -14,6 +14,7 @@ CHECK_VALUES = {
     "none": (0, 0),
     "group_based": (1.499997, -0.499999),
     "best_of_group": (4, 0),
+    "milestones": (4, 0),
     "rloo": (1, -1 / 3),
     "opo": (0.9, -0.1),
     "grpo_passk": (1.999996, 0),
@@ -55,6 +56,29 @@ def test_the_best_episodes_share_the_weight_of_those_present(shift):
     rewards = np.array([0.75, 0.5, 0.75, -0.1, 0.5, 0.5, 9]) + shift
     advantages = one_group("best_of_group", rewards, [1, 1, 1, 1, 1, 1, 0])
     assert advantages.tolist() == [3, 0, 3, 0, 0, 0, 0]
+
+
+def test_each_paid_turn_weighs_more_the_fewer_episodes_got_as_far():
+    rewards = [[[0.1, 0, 0.1, 0.5], [0, 0.1, 0, -0.05], [0.1, 0.1, 0, 0], [9, 9, 9, 9]]]
+    counts = [[[1] * 4] * 3 + [[0] * 4]]
+    alone = compute_advantages("milestones", rewards, counts, gamma=0)[0]
+    assert alone.tolist() == [[1, 0, 1.5, 3], [0, 1, 0, 0], [1, 1.5, 0, 0], [0] * 4]
+    discounted = compute_advantages("milestones", rewards, counts, gamma=0.5)[0]
+    assert discounted[0].tolist() == [1.75, 1.5, 3, 3]
+
+
+def test_milestones_are_best_of_group_when_only_the_end_pays_0_or_1():
+    rewards = np.zeros((40, 4, 3))
+    rewards[..., -1] = np.random.default_rng(0).integers(0, 2, (40, 4))
+    both = [jitted(name, rewards, rewards * 0 + 1) for name in ("milestones", "best_of_group")]
+    assert both[0].any() and (both[0] == both[1]).all()
+
+
+@pytest.mark.parametrize("method", ["group_based", "grpo_passk", "reinforce_pp_baseline"])
+def test_totals_that_differ_only_by_rounding_are_equal(method):
+    rewards = np.float32([[[0.1] * 7, [0.7] + [0] * 6]])
+    assert len(set(np.ravel(jax.numpy.sum(rewards, -1)))) == 2
+    assert not compute_advantages(method, rewards, np.ones((1, 2, 7), int)).any()
 
 
 def test_returns_are_discounted_by_turn():

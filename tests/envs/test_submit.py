@@ -5,6 +5,7 @@ from helpers import QWEN3_LIKE, Puppet, call_text, completion, http_server, play
 
 from mtrl_jax import (
     Environment,
+    Reward,
     Task,
     ToolCall,
     check,
@@ -194,6 +195,16 @@ def test_an_answer_is_paid_only_after_the_required_steps(replies, reward):
     episode = episode_of(*replies, reward=steps)
     assert episode.reward.total == reward
     assert episode.score.success == (SHIP in replies[-1])
+
+
+def test_a_step_is_paid_on_the_first_turn_that_does_it():
+    replies = call_text("look", order="x"), LOOK, LOOK, call_text("weigh"), SHIP
+    episode = episode_of(*replies, reward=required_steps(["weigh", "look"]))
+    assert list(episode.reward.value) == [0, 0.25, 0, 0.25, 0.5]
+
+
+def test_the_pay_for_any_number_of_steps_adds_up_to_a_pass():
+    assert all(Reward([1 / n / 2] * n + [0.5]).total == 1 for n in range(1, 100))
 
 
 @pytest.mark.parametrize(
