@@ -13,7 +13,9 @@ ToolSchema = dict[str, Any]
 
 Metrics = dict[str, Any]
 
-Ending = Literal["finished", "turn_cap", "context_full", "crashed", "failed", "timed_out"]
+Ending = Literal[
+    "finished", "turn_cap", "wasted_calls", "context_full", "crashed", "failed", "timed_out"
+]
 """`crashed` is an agent's exception after a reply. The last two are never judged."""
 
 Blame = Literal["policy", "outage", "code"]
@@ -124,7 +126,7 @@ class Reward:
 
     @property
     def total(self) -> float:
-        return float(sum(self.value) if isinstance(self.value, Sequence) else self.value)
+        return float(math.fsum(self.value) if isinstance(self.value, Sequence) else self.value)
 
     def per_turn(self, turns: int) -> list[float]:
         if isinstance(self.value, Sequence):

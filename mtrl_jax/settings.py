@@ -116,6 +116,7 @@ class ScheduleSettings(Settings):
     max_steps_without_signal: Annotated[NonNegativeInt, RESUMABLE] = 3
     max_steps_off_policy: NonNegativeInt = 3
     max_group_replacements: NonNegativeInt = 0
+    max_wasted_calls: NonNegativeInt | None = None
 
 
 class BatchSettings(Settings):
@@ -165,6 +166,12 @@ class RolloutSettings(Settings):
     rollout_server_url: Annotated[str | None, RESUMABLE] = None
     sampler_url: Annotated[Names, BeforeValidator(lambda urls: urls or []), RESUMABLE, OF_JOB] = []
     sampler_adapter_dir: Annotated[str | None, RESUMABLE, OF_JOB] = None
+
+    @property
+    def agent_urls(self) -> list[str]:
+        if isinstance(self.agent, str):
+            return self.agent.split(",") if "://" in self.agent else []
+        return self.agent if isinstance(self.agent, list) else []
 
     def concurrency(self, copies: int = 1) -> int:
         """How many episodes may be open, where this many copies of the model sample."""

@@ -58,6 +58,10 @@ def _cause(
         f"Episodes run out of turns. Unless they loop, raise max_turns ({recipe.max_turns}).": [
             e for e in failures if e.ending == "turn_cap"
         ],
+        "Episodes end at a failed or repeated call. Raise group_size, so that some find the next "
+        f"step, or max_wasted_calls ({recipe.max_wasted_calls}).": [
+            e for e in failures if e.ending == "wasted_calls"
+        ],
         "The model gives no answer that can be scored. "
         + ("Set answer_format=tool" if by_tags else "Use a larger model")
         + ", or teach the format with a warm start.": unanswered,

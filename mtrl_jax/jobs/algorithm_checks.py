@@ -68,6 +68,7 @@ def refuse_idle_keys(recipe: Recipe, objective: Objective, mixture: Mixture) -> 
             f"{bound}_threshold": bound not in loss and f"this loss_fn takes no {bound}"
             for bound in ("clip_low", "clip_high")
         },
+        "max_wasted_calls": recipe.agent_urls and "an agent behind a URL runs its own tools",
         "distill_coef": not recipe.teacher and "there is no teacher",
         "loss_columns": not (objective.is_of_batch and recipe.has_own_loss)
         and "only a batch loss of your own reads columns",

@@ -13,6 +13,7 @@ from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.submit import REMINDER
 from mtrl_jax.envs.tools import Tool, output_text
+from mtrl_jax.envs.values import canonical
 from mtrl_jax.errors import message_of, suggest
 from mtrl_jax.records import (
     Ending,
@@ -48,12 +49,19 @@ class Rollout:
     """
 
     def __init__(
-        self, task: Task, policy: Responder, sampling: Sampling, max_turns: int, seed: int
+        self,
+        task: Task,
+        policy: Responder,
+        sampling: Sampling,
+        max_turns: int,
+        seed: int,
+        max_wasted_calls: int | None = None,
     ) -> None:
         self.task, self.sampling = task, sampling
         self.messages: list[Message] = []
         self.tools: list[ToolSchema] = []
         self.responder, self._max_turns, self._seed = policy, max_turns, seed
+        self._max_wasted_calls = max_wasted_calls
         self.world: World | None = None
         self.toolbox: dict[str, Tool] = {}
         self.turns: list[Turn] = []
@@ -152,6 +160,9 @@ class Rollout:
         if len(self.turns) + self._open_calls >= self._max_turns:
             self._ending = "turn_cap"
             raise EpisodeOver
+        if self._has_wasted_too_many():
+            self._ending = "wasted_calls"
+            raise EpisodeOver
         request = ChatCall(
             *asked,
             self._seed,
@@ -182,6 +193,14 @@ class Rollout:
         results = self.tool_results or _results_in(self.turns)
         final = final_turn(self.task, self.turns)
         return Episode(self.task, tuple(self.turns), tuple(results), self._ending, final_turn=final)
+
+    def _has_wasted_too_many(self) -> bool:
+        """A call is wasted if it fails, or repeats an earlier one and gets the same result."""
+        if self._max_wasted_calls is None:
+            return False
+        results = self.tool_results
+        useful = {(r.name, canonical(r.arguments), r.output) for r in results if not r.is_error}
+        return len(results) - len(useful) > self._max_wasted_calls
 
 
 def _without_secrets(message: Message) -> Message:

@@ -64,13 +64,18 @@ class EpisodeRunner:
         sampling: Sampling,
         *purpose: int | str,
         trains: bool = False,
+        max_wasted_calls: int | None = None,
     ) -> list[Group]:
         """`size` episodes of each task. Their randomness comes from the seed and `purpose`."""
         self._count_unfinished(len(tasks) * size)
         episodes = await asyncio.gather(
             *(
                 self._episode(
-                    task, sampling, derive_seed(self.settings.seed, *purpose, draw, member), trains
+                    task,
+                    sampling,
+                    derive_seed(self.settings.seed, *purpose, draw, member),
+                    trains,
+                    max_wasted_calls,
                 )
                 for draw, task in enumerate(tasks)
                 for member in range(size)
@@ -82,7 +87,9 @@ class EpisodeRunner:
         self.unfinished += change
         self._on_active(min(self.unfinished, self.settings.concurrency()))
 
-    async def _episode(self, task: Task, sampling: Sampling, seed: int, trains: bool) -> Episode:
+    async def _episode(
+        self, task: Task, sampling: Sampling, seed: int, trains: bool, max_wasted_calls: int | None
+    ) -> Episode:
         retried: list[Blame] = []
         try:
             for retry in range(self.settings.rollout_max_retries + 1):
@@ -92,7 +99,14 @@ class EpisodeRunner:
                     )
                     seed = derive_seed(seed, "retry")
                 async with self._slots:
-                    rollout = Rollout(task, self.responder, sampling, self.settings.max_turns, seed)
+                    rollout = Rollout(
+                        task,
+                        self.responder,
+                        sampling,
+                        self.settings.max_turns,
+                        seed,
+                        max_wasted_calls,
+                    )
                     episode = await self._attempt(rollout)
                 may_retry = episode.blame == "outage" or (trains and episode.blame == "policy")
                 if episode.ending not in ("failed", "timed_out") or not may_retry:

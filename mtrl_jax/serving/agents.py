@@ -18,10 +18,10 @@ def find_agent(settings: RolloutSettings, mixture: Mixture) -> Agent:
                 "function, or set agent to one that reports a reward."
             )
         return tool_agent
-    if isinstance(agent, list) or (isinstance(agent, str) and "://" in agent):
+    if isinstance(agent, list) or settings.agent_urls:
         from mtrl_jax.serving.external_agents import ExternalAgents
 
-        return ExternalAgents(settings, agent if isinstance(agent, list) else agent.split(","))
+        return ExternalAgents(settings, settings.agent_urls)
     function = import_function(agent)
     if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise UserError(f"agent {agent} should be a URL, or an `async def` that takes a rollout.")

@@ -75,7 +75,12 @@ class Scheduler:
         while tasks:
             purpose = "train", step, self._share.start, len(groups)
             played = await runner.groups(
-                tasks, settings.group_size, runner.settings.sampling, *purpose, trains=True
+                tasks,
+                settings.group_size,
+                runner.settings.sampling,
+                *purpose,
+                trains=True,
+                max_wasted_calls=settings.max_wasted_calls,
             )
             groups += played
             tasks = list(islice(spares, sum(map(is_flat, played))))

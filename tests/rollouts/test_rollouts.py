@@ -256,6 +256,31 @@ def test_flat_groups_are_replaced_up_to_the_cap():
         assert len(scheduler_of(collector).batch(1)) == 2
 
 
+@pytest.mark.parametrize(
+    ("second", "most", "turns"),
+    [
+        (call_text("add", a="x"), 0, 2),
+        (call_text("add", b=2, a=1), 0, 2),
+        (call_text("add", a=1, b=2), 1, 3),
+        (call_text("add", a=2, b=2), 0, 3),
+        (call_text("tick"), 0, 9),
+        (call_text("add", a="x"), None, 9),
+    ],
+    ids=["failed", "repeated", "one allowed", "other arguments", "new results", "off"],
+)
+def test_wasted_calls_end_only_training_episodes(second, most, turns):
+    def tick() -> int:
+        return time.monotonic_ns()
+
+    env = Environment(["go"], [add, tick], reward=one)
+    puppet = Puppet.saying(call_text("add", a=1, b=2), second)
+    keys = {"global_batch_size": 1, "group_size": 1, "max_turns": 9, "max_wasted_calls": most}
+    with collector_for(env, puppet, **keys) as collector:
+        ((trained,),), (held_out,) = scheduler_of(collector).batch(1), play_all(collector)
+    assert (len(trained.turns), len(held_out.turns), trained.reward.total) == (turns, 9, 1)
+    assert trained.ending == ("turn_cap" if turns == 9 else "wasted_calls")
+
+
 def test_more_epochs_after_a_short_batch_skip_no_task():
     first = Schedule(Recipe(), epoch=140)
     assert (first.last_step, first.drawn_by(2)) == (2, 140)
