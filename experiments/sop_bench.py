@@ -18,6 +18,21 @@ cross-validated on all tasks. Times include other work on the same cores.
 tool returns tells the answer on all 200 tasks. So success there shows that the policy learned to
 look the account up and use the result, and not that it works out the procedure's scores.
 
+**The aim of 13 points on two domains is met on one.** On customer_service, reward alone has not
+yet taught the chain of up to seven lookups, and no test task has been played. An answer is paid
+only after `checkAccountStatus` on most tasks, and Granite almost never calls that once it has a
+session. These short runs, in float32, are the remedies tried:
+
+- With `best_of_group` and 4 tasks of 8 rollouts, the mean reward rose from 0.09 to 0.21 in three
+  steps, and episodes grew from four turns to six, since failed calls were imitated too.
+- With `milestones` at `gamma=0.25`, one update taught the second lookup, which the policy then
+  repeated until its turns ran out. The second step took 23 minutes.
+- The script's settings add `max_wasted_calls=0` and groups of 32. In five steps and 51 minutes,
+  the share of episodes that open a session rose from 3% to 64%. None of the 640 checked the
+  account's status.
+
+Demonstrations have not been tried.
+
 AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with
 another scorer, so it is no like-for-like comparison.
 """
@@ -44,7 +59,15 @@ SETTINGS = {
 DOMAINS = {
     V1: {"max_turns": 4, "max_steps": 8},
     V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192},
-    SERVICE: {"max_turns": 12, "max_steps": 16, "max_sequence_length": 8192},
+    SERVICE: {
+        "max_turns": 10,
+        "max_steps": 30,
+        "max_sequence_length": 8192,
+        "global_batch_size": 4,
+        "advantage_method": "milestones",
+        "group_size": 32,
+        "max_wasted_calls": 0,
+    },
 }
 STEPS, OUTCOME = "required_steps", "outcome_alone"
 
@@ -82,7 +105,7 @@ def measure_run(study, label, domain, reward, seed):
     keys = SETTINGS | DOMAINS[domain]
 
     def trained(folder):
-        own = {"env": env, "replay_file": replay_file, "seed": seed}
+        own = {"env": env, "replay_file": replay_file, "seed": seed, "save_every": 1}
         own |= {"reward": f"{HERE / 'sop_steps.py'}:{domain}"} if reward == STEPS else {}
         run = study.train(folder, "demo", **keys, **own)
         return training_record(run, lambda: scores(study, folder, "last"))
