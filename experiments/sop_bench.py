@@ -60,7 +60,7 @@ DOMAINS = {
     V1: {"max_turns": 4, "max_steps": 8},
     V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192},
     SERVICE: {
-        "max_turns": 10,
+        "max_turns": 12,
         "max_steps": 30,
         "max_sequence_length": 8192,
         "global_batch_size": 4,
