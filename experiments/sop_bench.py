@@ -46,6 +46,7 @@ from study import HERE, QUIET, Study, panels, percent, plot, success, training_r
 from mtrl_jax import check, load_environment
 
 V1, V2, SERVICE = "referral_abuse_detection_v1", "referral_abuse_detection_v2", "customer_service"
+TRAFFIC = "traffic_spoofing_detection"
 SETTINGS = {
     "test_fraction": 0.3,
     "group_size": 8,
@@ -58,6 +59,7 @@ SETTINGS = {
 }
 DOMAINS = {
     V1: {"max_turns": 4, "max_steps": 8},
+    TRAFFIC: {"max_turns": 6, "max_steps": 12},
     V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192},
     SERVICE: {
         "max_turns": 12,

@@ -1,13 +1,11 @@
-"""The lookups that three SOP-Bench procedures prescribe, as rewards."""
+"""The lookups that four SOP-Bench procedures prescribe, as rewards."""
 
 from mtrl_jax import ToolCall, required_steps
 
 
-def _lookups(*tools):
+def _lookups(*tools, key="account_id"):
     """Each tool, for the task's own account."""
-    return required_steps(
-        lambda task: [ToolCall(tool, {"account_id": task.data["account_id"]}) for tool in tools]
-    )
+    return required_steps(lambda task: [ToolCall(tool, {key: task.data[key]}) for tool in tools])
 
 
 # Sections 5.1 and 5.3.
@@ -19,6 +17,10 @@ referral_abuse_detection_v2 = _lookups(
     "analyze_traffic_patterns",
     "get_financial_impact",
     "get_violation_history",
+)
+# Sections 5.1 to 5.3. The risk level that section 5.6 needs is an input.
+traffic_spoofing_detection = _lookups(
+    "InvestigateViolations", "AnalyzeTrafficPatterns", "ValidateReferralSources", key="partner_id"
 )
 
 
