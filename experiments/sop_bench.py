@@ -57,18 +57,18 @@ SETTINGS = {
     "max_eval_tasks": 8,
     "rollout_timeout": 7200,
 }
+LONG = {"advantage_method": "milestones", "max_wasted_calls": 0}
 DOMAINS = {
     V1: {"max_turns": 4, "max_steps": 8},
-    TRAFFIC: {"max_turns": 6, "max_steps": 12},
+    TRAFFIC: {"max_turns": 6, "max_steps": 12, **LONG},
     V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192},
     SERVICE: {
         "max_turns": 12,
         "max_steps": 30,
         "max_sequence_length": 8192,
         "global_batch_size": 4,
-        "advantage_method": "milestones",
         "group_size": 32,
-        "max_wasted_calls": 0,
+        **LONG,
     },
 }
 STEPS, OUTCOME = "required_steps", "outcome_alone"
