@@ -120,6 +120,8 @@ def parse_overrides(arguments: tuple[str, ...] | list[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not equals:
             raise UserError(f"'{argument}' should be written as key=value.")
+        if text.startswith(("[", "{")) and not {"]", "}"} & set(text):
+            raise UserError(f"'{argument}' is not closed. Put quotes around a value with spaces.")
         structured = text in ("", "null") or text[0] in "[{"
         overrides[key] = parse_yaml(text, key) if structured else text
     return overrides

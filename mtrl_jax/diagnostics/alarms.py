@@ -46,10 +46,9 @@ class History:
     @property
     def solved(self) -> bool:
         """By the independent score when there is one, and else by the reward."""
-        latest = [
-            self.series("val/success_rate")[-1:],
-            self.series("rollout/success_rate")[-WINDOW:],
-        ]
+        training = self.series("rollout/success_rate")[-WINDOW:]
+        could_be_luck = len(training) and self.lately("val/reward/num_prompts") < ENOUGH_GROUPS
+        latest = [training] if could_be_luck else [training, self.series("val/success_rate")[-1:]]
         if any(map(len, latest)):
             return any(len(rates) and rates.mean() >= NEAR_CEILING for rates in latest)
         shortfall = self.recipe.success_threshold - self.lately("rollout/reward/mean")

@@ -30,10 +30,12 @@ def _cause(
     """The first cause that half of the failures show."""
     unanswered = [e for e in failures if e.score and not e.score.completed]
     by_tags = recipe.answer_format != "tool" and failures[0].task.labels and not recipe.agent
+    # A reward that is the same on every task is at fault even where no one task has both kinds.
+    everything = list(metrics.flatten(groups))
     causes = {
-        "Right and wrong episodes of one task earn the same. Make the reward tell them apart.": [
+        "Right and wrong episodes earn the same. Make the reward tell them apart.": [
             episode
-            for group in groups
+            for group in ([everything] if is_flat(everything) else groups)
             if is_flat(group) and any(metrics.succeeded(recipe, other) for other in group)
             for episode in group
             if not metrics.succeeded(recipe, episode)

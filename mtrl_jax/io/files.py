@@ -78,7 +78,7 @@ def unused_folder(written: str | Path) -> Path:
     """A local path at which a job would overwrite nothing."""
     path = local_path(written)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} is not an empty folder. Choose another --out.")
+        raise UserError(f"{path} is not an empty folder. Choose a new or empty one.")
     return path
 
 

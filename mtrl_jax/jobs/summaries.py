@@ -82,8 +82,9 @@ def show_evaluation(result: Result) -> None:
         out.table(_table([f"{result['tasks']} tasks ({result['split']})", *cards], lines))
         if change := result.get("comparison"):
             low, high = (f"{100 * end:+.1f}" for end in change["interval"])
+            rate = "reaching success_threshold" if result["success_rate"] is None else "success"
             out.say(
-                f"Change in success: {100 * change['difference']:+.1f} points (95% interval "
+                f"Change in {rate}: {100 * change['difference']:+.1f} points (95% interval "
                 f"{low} to {high}); better on {change['better']} tasks, worse on {change['worse']}."
             )
         out.say(result["verdict"])

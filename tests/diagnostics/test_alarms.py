@@ -101,6 +101,12 @@ def test_a_short_run_with_nothing_to_learn_from_is_named(steps):
     assert curves(steps=steps, analysis__batch_valid_ratio=0.1) == set()
 
 
+@pytest.mark.parametrize(("tasks", "alarms"), [(4, {"no_signal"}), (40, set())])
+def test_a_few_validation_tasks_do_not_make_a_task_solved(tasks, alarms):
+    held_out = {"val__success_rate": 1, "val__reward__num_prompts": tasks}
+    assert curves(steps=4, analysis__batch_valid_ratio=0, **held_out) == alarms
+
+
 def test_a_run_that_has_just_solved_its_task_is_not_stuck():
     is_solved = np.arange(STEPS) >= 2
     success, valid = np.where(is_solved, 1, 0.3), np.where(is_solved, 0, 0.8)

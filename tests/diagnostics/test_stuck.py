@@ -44,6 +44,15 @@ def test_a_reward_that_ignores_success_is_blamed():
     assert "earn the same" in text and "burn" in text
 
 
+@pytest.mark.parametrize(
+    ("reward", "advice"), [(lambda _: 0, "earn the same"), (None, "never tries")]
+)
+def test_a_constant_reward_is_blamed_where_each_task_always_passes_or_always_fails(reward, advice):
+    env = Environment([Task("Order 7", {"action": "ship"})], [look], reward=reward)
+    groups = [play(env, Puppet.saying(r), size=2, answer_format="tool") for r in (RIGHT, WRONG)]
+    assert advice in explain(Recipe(), groups)
+
+
 def test_a_transcript_is_short_and_cannot_steer_the_console():
     text = explained(Puppet.saying("\x1b[2J" + "la " * 500))
     assert "\x1b" not in text and "\\x1b[2J" in text and len(text) < 1000

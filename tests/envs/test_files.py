@@ -128,6 +128,11 @@ def test_a_recipe_reads_numbers_and_paths_as_people_write_them(tmp_path):
     assert (recipe.env, recipe.mlflow_experiment) == (f"{tmp_path}/sub/mine.py:env", "007")
 
 
+def test_a_value_that_the_shell_split_is_told_to_take_quotes():
+    with pytest.raises(UserError, match="Put quotes around"):
+        parse_overrides(["env={refund:", "2,", "sql:", "1}"])
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from helpers import completion, http_server, mtrl, write_sop
 
-from mtrl_jax import RunError, evaluate, format_answer, read_episodes
+from mtrl_jax import Environment, RunError, evaluate, format_answer, read_episodes
 from mtrl_jax.diagnostics.metrics import pass_at, pass_power, pass_rates
 from mtrl_jax.diagnostics.scorecard import change_interval, interval
+from mtrl_jax.jobs.summaries import show_evaluation
 
 QUIET = {"split": "all", "progress": False, "mlflow_experiment": None, "rollout_max_retries": 0}
 
@@ -120,6 +121,13 @@ def test_a_run_is_scored_beside_its_start(tiny_run):
     assert result["greedy_success_rate"] == result["success_rate"]
     assert 0 < result["baseline"]["sampled_success_rate"] < result["sampled_success_rate"]
     assert f"better than the {result['constant_success_rate']:.1%} of a" in result["verdict"]
+
+
+def test_a_change_without_a_scorer_is_not_called_success(tiny_run, capsys):
+    keys = {"checkpoint": 0, "progress": False, "mlflow_experiment": None}
+    unscored = Environment({"test": ["Refund order A1."]}, reward=lambda _: 1.0)
+    show_evaluation(evaluate(unscored, run=tiny_run, out="out", **keys))
+    assert "Change in reaching success_threshold" in capsys.readouterr().out
 
 
 def test_step_0_is_its_own_baseline_and_is_played_once(tiny_run):
