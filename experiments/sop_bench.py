@@ -14,14 +14,30 @@ greedily, and sampled at temperature 1. Brackets hold exact 95% intervals over t
 is the test split's commonest answer. The predictor without tools is that of `mtrl check`,
 cross-validated on all tasks. Times include other work on the same cores.
 
+The aim is 13 points above both the untrained model and the constant answer, on two domains.
+Greedy success meets it on the two below. Sampled success meets it only on the first. The second
+was added to the study after customer_service had failed.
+
 **referral_abuse_detection_v1 is easier than its procedure.** The `account_status` that its first
 tool returns tells the answer on all 200 tasks. So success there shows that the policy learned to
-look the account up and use the result, and not that it works out the procedure's scores.
+look the account up and use the result, and not that it works out the procedure's scores. The
+untrained model already makes both lookups, and the outcome alone teaches it as well.
 
-**The aim of 13 points on two domains is met on one.** On customer_service, reward alone has not
-yet taught the chain of up to seven lookups, and no test task has been played. An answer is paid
-only after `checkAccountStatus` on most tasks, and Granite almost never calls that once it has a
-session. These short runs, in float32, are the remedies tried:
+**traffic_spoofing_detection is half learned, on one seed.** Untrained and greedy, Granite repeats
+one lookup until its turns run out. With `best_of_group`, over a third of the first step's episodes
+did the same, so the script uses `milestones` and `max_wasted_calls=0`. They teach the order of the
+lookups in about five steps. The answer mostly follows from the `risk_level` in the prompt, so
+the predictor without tools does better than the policy. The lead over the constant is also
+uncertain, since its interval begins only 5 points above it. The transcripts show two faults that
+remain. In the last four steps the policy never answered "Temporary Suspension". And its first call
+lists websites that it made up, which the reward does not check: on 20 of the 60 test tasks that
+call was invalid, and the policy went on without it. In training, 13 of the last 14 such calls had
+been cut off at `sampling_max_tokens`. A higher limit has not been tried.
+
+**customer_service is not learned.** Reward alone has not taught the chain of up to seven lookups,
+and no test task has been played. An answer is paid only after `checkAccountStatus` on most tasks,
+and Granite almost never calls that once it has a session. These short runs, in float32, are the
+remedies tried:
 
 - With `best_of_group` and 4 tasks of 8 rollouts, the mean reward rose from 0.09 to 0.21 in three
   steps, and episodes grew from four turns to six, since failed calls were imitated too.
