@@ -279,5 +279,8 @@ def test_a_run_trains_through_mtrl_serve_and_outlives_its_restart(base, tmp_path
         rows = train(keys, "run", on_step=restart, progress=False).metrics[1:]
         assert [model["id"] for model in httpx.get(f"{url}/models").json()["data"]] == [str(base)]
     assert [row["step"] for row in rows] == [1, 2, 3, 4]
-    assert all(row["training/grad_norm"] and row["training/logprob_gap"] < 1e-3 for row in rows)
+    assert all(row["training/logprob_gap"] < 1e-3 for row in rows)
+    learned = [row["training/grad_norm"] > 0 for row in rows]
+    assert learned == [row["analysis/batch_valid_ratio"] > 0 for row in rows]
+    assert any(learned[:2]) and any(learned[2:])
     assert not list((tmp_path / "adapters").iterdir())

@@ -59,7 +59,8 @@ def test_a_teacher_alone_brings_its_student_to_its_behaviour(quick, tiny_run):
     )
     assert end - start > (taught - start) / 2 > 0.05
     distances = [row["training/teacher_kl"] for row in rows[1:]]
-    assert np.mean(distances[-5:]) < np.mean(distances[:5]) / 2
+    # Medians, since one episode that derails multiplies its step's estimate by a hundred.
+    assert np.median(distances[-10:]) < np.median(distances[:5]) / 2
     assert not [finding for finding in report("run")["findings"] if finding["level"] == "error"]
 
 
