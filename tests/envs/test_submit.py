@@ -220,6 +220,7 @@ def test_a_step_that_cannot_be_done_is_an_error(step, cause):
     keys = {"reward": required_steps([step]), "answer_format": "tool", "max_eval_tasks": 2}
     finding, *_ = check("refund", **keys)["findings"]
     assert finding["level"] == "error" and cause in finding["message"]
+    assert "a bad answer" not in finding["message"]
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -172,14 +172,15 @@ def reward_findings(honest: Played, cheap: Played) -> Iterator[Finding]:
         (name, e) for name, played in {**honest, **cheap}.items() for e in played if e.error
     ]:
         name, episode = max(failures, key=lambda failure: failure[1].blame == "outage")
-        is_outage = episode.blame == "outage"
-        advice = (
-            "A service that the environment needs is failing."
-            if is_outage
-            else "If a bad answer causes that, give it a low reward and a failing score instead."
-        )
+        is_outage, is_total = episode.blame == "outage", len(failures) == len(everything)
+        if is_outage:
+            advice = "A service that the environment needs is failing."
+        elif is_total:
+            advice = "That happens whatever the answer is."
+        else:
+            advice = "If a bad answer causes that, give it a low reward and a failing score."
         yield Finding(
-            "error" if is_outage or not totals or len(failures) == len(everything) else "warning",
+            "error" if is_outage or is_total or not totals else "warning",
             "reward_failed",
             f"{len(failures)} of {len(everything)} scripted episodes could not be judged, such as "
             f"'{name}' on task {episode.task.id}: {episode.error.rstrip('.')}. {advice}",
