@@ -32,7 +32,9 @@ uncertain, since its interval begins only 5 points above it. The transcripts sho
 remain. In the last four steps the policy never answered "Temporary Suspension". And its first call
 lists websites that it made up, which the reward does not check: on 20 of the 60 test tasks that
 call was invalid, and the policy went on without it. In training, 13 of the last 14 such calls had
-been cut off at `sampling_max_tokens`. A higher limit has not been tried.
+been cut off at `sampling_max_tokens`. A higher limit has not been tried. Paid for the outcome
+alone, the policy abandons the procedure: on all 60 test tasks it makes one of the three lookups and
+answers. Its success is then within chance of the constant, though its sampled figure is the higher.
 
 **customer_service is not learned.** Reward alone has not taught the chain of up to seven lookups,
 and no test task has been played. An answer is paid only after `checkAccountStatus` on most tasks,
@@ -77,7 +79,7 @@ LONG = {"advantage_method": "milestones", "max_wasted_calls": 0}
 DOMAINS = {
     V1: {"max_turns": 4, "max_steps": 8},
     TRAFFIC: {"max_turns": 6, "max_steps": 12, **LONG},
-    V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192},
+    V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192, **LONG},
     SERVICE: {
         "max_turns": 12,
         "max_steps": 30,
