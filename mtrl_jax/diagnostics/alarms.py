@@ -33,6 +33,10 @@ class History:
         values = self.series(name)[-WINDOW:]
         return float(values.mean()) if len(values) else 0.0
 
+    def fresh(self, name: str) -> np.ndarray:
+        """The last value, or none if it is too old to describe the present policy."""
+        return replace(self, rows=self.rows[-WINDOW:]).series(name)[-1:]
+
     @property
     def steps(self) -> int:
         return len(self.series("rollout/reward/mean"))
@@ -48,7 +52,7 @@ class History:
         """By the independent score when there is one, and else by the reward."""
         training = self.series("rollout/success_rate")[-WINDOW:]
         could_be_luck = len(training) and self.lately("val/reward/num_prompts") < ENOUGH_GROUPS
-        latest = [training] if could_be_luck else [training, self.series("val/success_rate")[-1:]]
+        latest = [training] if could_be_luck else [training, self.fresh("val/success_rate")]
         if any(map(len, latest)):
             return any(len(rates) and rates.mean() >= NEAR_CEILING for rates in latest)
         shortfall = self.recipe.success_threshold - self.lately("rollout/reward/mean")
@@ -316,8 +320,8 @@ def faults(run: History) -> Iterator[Finding]:
 def completion(run: History) -> Iterator[Finding]:
     if run.steps < 2 * WINDOW:
         return
-    if len(held_out := run.series("val/success_rate")):
-        completed, right = run.series("val/completion_rate")[-1:].sum(), held_out[-1]
+    if len(held_out := run.fresh("val/success_rate")):
+        completed, right = run.fresh("val/completion_rate").sum(), held_out[-1]
     elif len(run.series("rollout/success_rate")):
         completed, right = run.lately("rollout/completion_rate"), run.lately("rollout/success_rate")
     else:

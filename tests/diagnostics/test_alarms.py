@@ -11,7 +11,7 @@ RISING = np.linspace(0.4, 0.8, STEPS)
 HELD_OUT = {"val__reward__num_prompts": 40}
 
 
-def curves(seed=0, steps=STEPS, **changes):
+def curves(seed=0, steps=STEPS, before=(), **changes):
     """A healthy run's metrics with some replaced. `success` follows `reward` unless it is given."""
     noise = np.random.default_rng(seed).normal(0, 0.02, STEPS)
     reward = changes.pop("reward", RISING) + noise
@@ -33,7 +33,7 @@ def curves(seed=0, steps=STEPS, **changes):
         {"step": n + 1} | {k: float(np.broadcast_to(v, STEPS)[n]) for k, v in columns.items()}
         for n in range(steps)
     ]
-    return {finding.code for finding in diagnose(Recipe(), rows)}
+    return {finding.code for finding in diagnose(Recipe(), [*before, *rows])}
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,16 @@ def test_a_short_run_with_nothing_to_learn_from_is_named(steps):
 def test_a_few_validation_tasks_do_not_make_a_task_solved(tasks, alarms):
     held_out = {"val__success_rate": 1, "val__reward__num_prompts": tasks}
     assert curves(steps=4, analysis__batch_valid_ratio=0, **held_out) == alarms
+
+
+@pytest.mark.parametrize(
+    ("success", "run", "alarms"),
+    [(0.0, {}, set()), (1.0, {"reward": 0.4}, {"reward_flat"})],
+)
+def test_an_old_validation_does_not_describe_the_present_policy(success, run, alarms):
+    held_out = {"success_rate": success, "completion_rate": 1, "reward/num_prompts": 40}
+    start = {"step": 0} | {f"val/{name}": value for name, value in held_out.items()}
+    assert curves(before=[start], **run) == alarms
 
 
 def test_a_run_that_has_just_solved_its_task_is_not_stuck():
