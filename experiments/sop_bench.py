@@ -36,6 +36,14 @@ been cut off at `sampling_max_tokens`. A higher limit has not been tried. Paid f
 alone, the policy abandons the procedure: on all 60 test tasks it makes one of the three lookups and
 answers. Its success is then within chance of the constant, though its sampled figure is the higher.
 
+**referral_abuse_detection_v2 is not learned.** One run with required steps and the script's
+settings was stopped after 12 of its 16 steps, and no test task has been played. It learned the five
+lookups: 63 of 64 episodes made them all at step 6. But of the 65 episodes that went on to answer,
+58 said "Permanent Account Closure" and none was right. So no answer was ever paid, and since
+`milestones` ignores penalties, nothing kept the policy answering. From step 8 it almost always
+repeated a lookup instead. Pay for any answer after the lookups, and demonstrations, have not been
+tried.
+
 **customer_service is not learned.** Reward alone has not taught the chain of up to seven lookups,
 and no test task has been played. An answer is paid only after `checkAccountStatus` on most tasks,
 and Granite almost never calls that once it has a session. These short runs, in float32, are the
