@@ -31,7 +31,7 @@ def _cause(
     unanswered = [e for e in failures if e.score and not e.score.completed]
     by_tags = recipe.answer_format != "tool" and failures[0].task.labels and not recipe.agent
     # A reward that is the same on every task is at fault even where no one task has both kinds.
-    everything = list(metrics.flatten(groups))
+    everything = metrics.flatten(groups)
     causes = {
         "Right and wrong episodes earn the same. Make the reward tell them apart.": [
             episode
