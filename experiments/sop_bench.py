@@ -9,14 +9,14 @@ procedure, and tools are replayed from the table of tasks through the maps in `e
 "Required steps" pays half for the lookups that the procedure prescribes, which
 `experiments/sop_steps.py` lists, and half for a right answer after all of them. "Outcome alone"
 pays only for the answer, with every other setting equal. Success is always the exact, independent
-score. The settings were fixed before any test task was played, and the last step is scored once:
-greedily, and sampled at temperature 1. Brackets hold exact 95% intervals over tasks. The constant
-is the test split's commonest answer. The predictor without tools is that of `mtrl check`,
-cross-validated on all tasks. Times include other work on the same cores.
+score. A domain's settings were fixed before its test tasks were played, and the last step is
+scored once: greedily, and sampled at temperature 1. Brackets hold exact 95% intervals over tasks.
+The constant is the test split's commonest answer. The predictor without tools is that of
+`mtrl check`, cross-validated on all tasks. Times include other work on the same cores.
 
 The aim is 13 points above both the untrained model and the constant answer, on two domains.
-Greedy success meets it on the two below. Sampled success meets it only on the first. The second
-was added to the study after customer_service had failed.
+Greedy success meets it on referral_abuse_detection_v1 and traffic_spoofing_detection. Sampled
+success meets it only on the first. The second was added after customer_service had failed.
 
 **referral_abuse_detection_v1 is easier than its procedure.** The `account_status` that its first
 tool returns tells the answer on all 200 tasks. So success there shows that the policy learned to
