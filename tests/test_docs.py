@@ -35,10 +35,13 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}
 
 
-def test_the_reference_lists_exactly_the_recipes_keys():
-    section = (ROOT / "docs/reference.md").read_text().split("## Recipe keys")[1].split("\n## ")[0]
+@pytest.mark.parametrize(
+    ("heading", "names"), [("Recipe keys", Recipe.model_fields), ("Public names", mtrl_jax.__all__)]
+)
+def test_the_reference_lists_exactly_what_exists(heading, names):
+    section = (ROOT / "docs/reference.md").read_text().split(f"## {heading}")[1].split("\n## ")[0]
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
-    assert set(re.findall(r"`(\w+)`", first_cells)) == set(Recipe.model_fields)
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(names)
 
 
 @pytest.mark.parametrize("example", ["own_environment.py:env", "loan_renewals"])
