@@ -89,13 +89,20 @@ DOMAINS = {
     TRAFFIC: {"max_turns": 6, "max_steps": 12, **LONG},
     V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192, **LONG},
     SERVICE: {
-        "max_turns": 12,
-        "max_steps": 30,
+        "max_turns": 9,
+        "max_steps": 10,
         "max_sequence_length": 8192,
-        "global_batch_size": 4,
-        "group_size": 32,
+        "max_eval_tasks": 23,
         **LONG,
     },
+}
+WARM_STARTS = {
+    SERVICE: {
+        "warm_start_demonstrations": 8,
+        "warm_start_epochs": 4,
+        "warm_start_batch_size": 2,
+        "warm_start_learning_rate": 5e-4,
+    }
 }
 STEPS, OUTCOME = "required_steps", "outcome_alone"
 
@@ -130,24 +137,35 @@ def without_model(env, replay_file):
 
 def measure_run(study, label, domain, reward, seed):
     env, replay_file = Path(study.options.data) / domain, str(HERE / "replay" / f"{domain}.json")
-    keys = SETTINGS | DOMAINS[domain]
+    keys, warm_start = SETTINGS | DOMAINS[domain], WARM_STARTS.get(domain, {})
+    tasks, code = {"env": env, "replay_file": replay_file}, f"{HERE / 'sop_steps.py'}:{domain}"
 
     def trained(folder):
-        own = {"env": env, "replay_file": replay_file, "seed": seed, "save_every": 1}
-        own |= {"reward": f"{HERE / 'sop_steps.py'}:{domain}"} if reward == STEPS else {}
-        run = study.train(folder, "demo", **keys, **own)
+        own = {"seed": seed, "save_every": 1} | ({"reward": code} if reward == STEPS else {})
+        own |= {"warm_start_policy": f"{code}_demonstration"} if warm_start else {}
+        run = study.train(folder, "demo", **keys, **warm_start, **tasks, **own)
         return training_record(run, lambda: scores(study, folder, "last"))
 
-    def untrained(_):
-        return scores(study, study.runs / label, 0) | without_model(env, replay_file)
+    def untrained(folder):
+        study.train(folder, "demo", **keys | {"max_steps": 0, "max_eval_tasks": 1}, **tasks)
+        return scores(study, folder, 0) | without_model(env, replay_file)
 
-    result = study.result(label, {"recipe": "demo", "seed": seed} | keys, trained)
+    def warmed(_):
+        return scores(study, study.runs / label, 0)
+
+    settings = {"recipe": "demo", "seed": seed} | warm_start
+    result = study.result(label, settings | keys, trained)
     playing = {key: keys[key] for key in ("test_fraction", "sampling_max_tokens", "max_turns")}
-    return result | {"base": study.result(f"{domain}-base", playing, untrained)}
+    starts = {"Untrained": study.result(f"{domain}-base", playing, untrained)}
+    if warm_start:
+        name = f"{warm_start['warm_start_demonstrations']} demonstrations, seed {seed}"
+        starts[name] = study.result(f"{domain}-warm_start-seed{seed}", settings | playing, warmed)
+    return result | {"starts": starts}
 
 
 def table(domain, runs):
-    base = next(iter(runs.values()))["base"]
+    starts = next(iter(runs.values()))["starts"]
+    base = starts["Untrained"]
     title = f"{domain}, {base['splits']['test']} test tasks"
     plain = {"Constant answer": "constant_success", "Predictor without tools": "no_tools_success"}
     return [{title: name, "Greedy, %": percent(base[key])} for name, key in plain.items()] + [
@@ -158,7 +176,7 @@ def table(domain, runs):
             "Steps": len(own["steps"]) if "steps" in own else "",
             "Minutes of RL": round(own["training_s"] / 60) if "steps" in own else "",
         }
-        for name, own in ({"Untrained": base} | runs).items()
+        for name, own in (starts | runs).items()
     ]
 
 
@@ -178,7 +196,8 @@ def main():
     by_domain, missing = {}, []
     for domain, reward, seed in planned(study.seeds):
         label = f"{domain}-{reward}-seed{seed}"
-        name = f"{reward.replace('_', ' ').capitalize()}, seed {seed}"
+        start = "demonstrations, then " if domain in WARM_STARTS else ""
+        name = f"{start}{reward.replace('_', ' ')}, seed {seed}".capitalize()
         is_asked = study.options.domain in (None, domain) and re.search(
             study.options.only or "", label
         )
