@@ -1,9 +1,9 @@
 """SOP-Bench from reward alone.
 
 `python experiments/sop_bench.py DATA`, where DATA is `src/amazon_sop_bench/benchmarks/data` in a
-checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench), trains Granite 4.0 350M with no
-demonstrations. It uses the `demo` recipe with the changes in the script. Prompts hold the full
-procedure, and tools are replayed from the table of tasks through the maps in `experiments/replay`.
+checkout of [SOP-Bench](../../../docs/benchmarks.md#sop-bench), trains Granite 4.0 350M. Only
+customer_service has demonstrations. The recipe is `demo`, with the changes in the script. Prompts
+hold the full procedure, and tools are replayed through the maps in `experiments/replay`.
 `--only PATTERN` or `--domain NAME` measures some of the runs, and the page lists the missing ones.
 
 "Required steps" pays half for the lookups that the procedure prescribes, which
@@ -15,8 +15,9 @@ The constant is the test split's commonest answer. The predictor without tools i
 `mtrl check`, cross-validated on all tasks. Times include other work on the same cores.
 
 The aim is 13 points above both the untrained model and the constant answer, on two domains.
-Greedy success meets it on referral_abuse_detection_v1 and traffic_spoofing_detection. Sampled
-success meets it only on the first. The second was added after customer_service had failed.
+From reward alone, greedy success meets it on referral_abuse_detection_v1 and
+traffic_spoofing_detection, and sampled success only on the first. The second was added after
+customer_service had failed from reward alone. With demonstrations, that meets it in both decodings.
 
 **referral_abuse_detection_v1 is easier than its procedure.** The `account_status` that its first
 tool returns tells the answer on all 200 tasks. So success there shows that the policy learned to
@@ -44,20 +45,25 @@ lookups: 63 of 64 episodes made them all at step 6. But of the 65 episodes that 
 repeated a lookup instead. Pay for any answer after the lookups, and demonstrations, have not been
 tried.
 
-**customer_service is not learned.** Reward alone has not taught the chain of up to seven lookups,
-and no test task has been played. An answer is paid only after `checkAccountStatus` on most tasks,
-and Granite almost never calls that once it has a session. These short runs, in float32, are the
-remedies tried:
+**customer_service takes eight demonstrations, on one seed.** A script makes the paid lookups on
+eight training tasks and gives their answers. Imitating that, for about 11 minutes, does most of the
+work, and its greedy success is the table's best. RL then raises sampled success and lowers greedy
+success, and on 47 tasks the intervals overlap both times. It also teaches a fault. After a failed
+authentication the warm start stops, but the trained policy tries to open a session, on all 7 such
+test tasks. Six training groups met that case: in the first every rollout stopped, and in the other
+five none did. Equal rewards teach nothing, while most other tasks paid for that call.
+
+Reward alone did not teach the chain of up to seven lookups. An answer is paid only after
+`checkAccountStatus` on most tasks, and Granite almost never calls that once it has a session. These
+short runs, in float32 and without test tasks, are the remedies tried:
 
 - With `best_of_group` and 4 tasks of 8 rollouts, the mean reward rose from 0.09 to 0.21 in three
   steps, and episodes grew from four turns to six, since failed calls were imitated too.
 - With `milestones` at `gamma=0.25`, one update taught the second lookup, which the policy then
   repeated until its turns ran out. The second step took 23 minutes.
-- The script's settings add `max_wasted_calls=0` and groups of 32. In five steps and 51 minutes,
-  the share of episodes that open a session rose from 3% to 64%. None of the 640 checked the
+- With `milestones`, `max_wasted_calls=0` and 4 tasks of 32 rollouts, the share of episodes that
+  open a session rose from 3% to 64% in five steps and 51 minutes. None of the 640 checked the
   account's status.
-
-Demonstrations have not been tried.
 
 AWS reports 13% more task success from RL. That is for GPT-OSS-20B, on another domain and with
 another scorer, so it is no like-for-like comparison.
