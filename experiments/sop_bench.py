@@ -93,7 +93,13 @@ LONG = {"advantage_method": "milestones", "max_wasted_calls": 0}
 DOMAINS = {
     V1: {"max_turns": 4, "max_steps": 8},
     TRAFFIC: {"max_turns": 6, "max_steps": 12, **LONG},
-    V2: {"max_turns": 7, "max_steps": 16, "max_sequence_length": 8192, **LONG},
+    V2: {
+        "max_turns": 7,
+        "max_steps": 14,
+        "max_sequence_length": 8192,
+        "exploration_target": 1,
+        **LONG,
+    },
     SERVICE: {
         "max_turns": 9,
         "max_steps": 10,

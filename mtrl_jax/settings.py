@@ -125,6 +125,7 @@ class BatchSettings(Settings):
     gamma: Share = 1.0
     loss_aggregation: Literal["token_mean", "episode_mean", "token_sum"] = "token_mean"
     loss_columns: Annotated[Code | None, PATH] = None
+    exploration_target: float | None = None
 
 
 class LossSettings(Settings):

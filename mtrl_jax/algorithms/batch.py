@@ -18,7 +18,7 @@ from mtrl_jax.records import Sample, Trajectory
 from mtrl_jax.settings import BatchSettings
 
 LAG = 0.2
-"""A group lags when its best reward is this share of the batch's range below the batch's best."""
+"""A group lags when its best reward is this share of the batch's range below the top of it."""
 
 _compiled_advantages = jax.jit(compute_advantages, static_argnums=0)
 
@@ -124,7 +124,7 @@ def batch_of_trajectories(
         for number, sample in enumerate(own.samples, 1)
         for index in range(len(sample.ids))
     ]
-    lags = _lagging_groups(rewards.sum(-1), lengths > 0)
+    lags = _lagging_groups(rewards.sum(-1), lengths > 0, settings.exploration_target)
     return batch.with_tokens(
         group=group,
         advantages=advantages[group, member, turn],
@@ -155,9 +155,10 @@ def _estimate(settings: BatchSettings, rewards: np.ndarray, counts: np.ndarray) 
     return np.array(_compiled_advantages(estimator, *padded, **options))[:groups]
 
 
-def _lagging_groups(totals: np.ndarray, present: np.ndarray) -> np.ndarray:
+def _lagging_groups(totals: np.ndarray, present: np.ndarray, target: float | None) -> np.ndarray:
     """[groups, group_size] -> [groups]."""
     if not present.any():
         return np.zeros(len(present), bool)
     best = totals.max(-1, where=present, initial=-np.inf)
-    return best < best.max() - LAG * np.ptp(totals[present])
+    bar = best.max() if target is None else max(best.max(), target)
+    return best < bar - LAG * (bar - totals[present].min())
