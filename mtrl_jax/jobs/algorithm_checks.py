@@ -69,6 +69,7 @@ def refuse_idle_keys(recipe: Recipe, objective: Objective, mixture: Mixture) -> 
             for bound in ("clip_low", "clip_high")
         },
         "max_wasted_calls": recipe.agent_urls and "an agent behind a URL runs its own tools",
+        "exploration_target": not recipe.exploration_coef and "exploration_coef is 0",
         "distill_coef": not recipe.teacher and "there is no teacher",
         "loss_columns": not (objective.is_of_batch and recipe.has_own_loss)
         and "only a batch loss of your own reads columns",

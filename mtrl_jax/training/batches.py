@@ -25,8 +25,8 @@ ROUNDING = 1e-4
 def build_batch(groups: Sequence[Group], policy: Policy, **keys: Any) -> Batch:
     """The tokens of the episodes that got a reward, with their advantages.
 
-    `keys` are `advantage_method`, `advantage_normalization`, `gamma`, `loss_aggregation` and
-    `loss_columns`. Their defaults are the policy's.
+    `keys` are `advantage_method`, `advantage_normalization`, `gamma`, `loss_aggregation`,
+    `loss_columns` and `exploration_target`. Their defaults are the policy's.
     """
     settings = policy.recipe.updated_within(keys, BatchSettings)
     if any(isinstance(group, Episode) for group in groups):

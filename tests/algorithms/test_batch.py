@@ -59,6 +59,22 @@ def test_only_the_answers_of_a_group_that_lags_are_explored():
     assert not Objective().can_teach(tokens).any()
 
 
+@pytest.mark.parametrize(
+    ("bests", "target", "explored"),
+    [
+        ((0.6, 0.6), None, [0, 0]),
+        ((0.6, 0.6), 1, [1, 1]),
+        ((1, 0.95, 0.6), 1, [0, 0, 1]),
+        ((1, 1), 1, [0, 0]),
+        ((2, 1), 1, [0, 1]),
+        ((-3, -3), 0, [1, 1]),
+    ],
+)
+def test_groups_lag_behind_a_target_that_none_of_them_reaches(bests, target, explored):
+    groups = [[Trajectory([sample([1], [2])], [best], answer_start=0)] for best in bests]
+    assert batch_of(groups, exploration_target=target).tokens.explored.tolist() == explored
+
+
 @given(
     st.lists(st.lists(st.sampled_from([0, 1, None]), min_size=3, max_size=3), max_size=8),
     st.integers(1, 5),

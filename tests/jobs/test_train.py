@@ -222,6 +222,7 @@ def test_a_users_estimator_loss_agent_and_mixture(quick, tmp_path):
         ({"agent": "ftp://127.0.0.1"}, "http://"),
         ({"dataset": "absent.csv"}, "absent.csv"),
         ({"gamma": 0.9}, "gamma would have no effect"),
+        ({"exploration_target": 1}, "exploration_coef is 0"),
         ({"agent": "http://127.0.0.1:1", "max_wasted_calls": 0}, "runs its own tools"),
         ({"loss_fn": "importance_sampling", "clip_low_threshold": 0.5}, "takes no clip_low"),
         ({"replay_file": "replay.json"}, "replay_file is for SOP folders"),
