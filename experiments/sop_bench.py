@@ -37,13 +37,15 @@ been cut off at `sampling_max_tokens`. A higher limit has not been tried. Paid f
 alone, the policy abandons the procedure: on all 60 test tasks it makes one of the three lookups and
 answers. Its success is then within chance of the constant, though its sampled figure is the higher.
 
-**referral_abuse_detection_v2 is not learned.** One run with required steps and the script's
-settings was stopped after 12 of its 16 steps, and no test task has been played. It learned the five
-lookups: 63 of 64 episodes made them all at step 6. But of the 65 episodes that went on to answer,
-58 said "Permanent Account Closure" and none was right. So no answer was ever paid, and since
-`milestones` ignores penalties, nothing kept the policy answering. From step 8 it almost always
-repeated a lookup instead. Pay for any answer after the lookups, and demonstrations, have not been
-tried.
+**referral_abuse_detection_v2 needs two remedies to get a right answer.** Every run learned the five
+lookups in about six steps. Two runs were then stopped, without test tasks:
+
+- With the plain reward, none of the 65 answers after all five lookups was right, and 58 said
+  "Permanent Account Closure". No answer was ever paid, so from step 8 the policy repeated a lookup
+  instead. The script therefore pays a tenth of the reward for any answer after the lookups.
+- With that pay alone, the policy kept answering, but gave that one answer to almost every task, and
+  the run stopped as stuck at step 10. No group did better than another, so none was explored. The
+  script therefore sets `exploration_target=1`.
 
 **customer_service takes eight demonstrations, on one seed.** A script makes the paid lookups on
 eight training tasks and gives their answers. Imitating that, for about 11 minutes, does most of the

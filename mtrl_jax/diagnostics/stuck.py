@@ -1,6 +1,7 @@
 """Why groups give nothing to learn from, read from their episodes."""
 
 from collections.abc import Sequence
+from statistics import mode
 
 from mtrl_jax.chat.messages import INVALID_CALL
 from mtrl_jax.diagnostics import metrics
@@ -67,6 +68,8 @@ def _cause(
         "The model gives no answer that can be scored. "
         + ("Set answer_format=tool" if by_tags else "Use a larger model")
         + ", or teach the format with a warm start.": unanswered,
+        "Tasks with different labels all get one answer. Start again with an exploration_coef such "
+        "as 2, and with exploration_target at the reward of a success.": _with_one_answer(failures),
     }
     for cause, showing in causes.items():
         if len(showing) >= len(failures) / 2:
@@ -76,6 +79,13 @@ def _cause(
         "the instructions plainer, raise group_size, or use a warm start or a larger model.",
         failures[0],
     )
+
+
+def _with_one_answer(failures: Sequence[Episode]) -> list[Episode]:
+    """Those that give the commonest answer, if they give it to tasks with different labels."""
+    commonest = mode(episode.final_text for episode in failures)
+    giving = [episode for episode in failures if episode.final_text == commonest]
+    return giving if any(e.task.labels != giving[0].task.labels for e in giving) else []
 
 
 def _errors_of_calls(episode: Episode) -> set[bool]:

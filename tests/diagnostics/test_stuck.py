@@ -53,6 +53,13 @@ def test_a_constant_reward_is_blamed_where_each_task_always_passes_or_always_fai
     assert advice in explain(Recipe(), groups)
 
 
+@pytest.mark.parametrize(("other", "advice"), [("hold", "exploration_target"), ("ship", "never")])
+def test_one_answer_to_different_labels_calls_for_exploration(other, advice):
+    envs = [Environment([Task("Order 7", {"action": label})], [look]) for label in ("ship", other)]
+    groups = [play(env, Puppet.saying(WRONG), size=2, answer_format="tool") for env in envs]
+    assert advice in explain(Recipe(), groups)
+
+
 def test_a_transcript_is_short_and_cannot_steer_the_console():
     text = explained(Puppet.saying("\x1b[2J" + "la " * 500))
     assert "\x1b" not in text and "\\x1b[2J" in text and len(text) < 1000
