@@ -153,10 +153,10 @@ def measure_run(study, label, domain, reward, seed):
     env, replay_file = Path(study.options.data) / domain, str(HERE / "replay" / f"{domain}.json")
     keys, warm_start = SETTINGS | DOMAINS[domain], WARM_STARTS.get(domain, {})
     tasks, code = {"env": env, "replay_file": replay_file}, f"{HERE / 'sop_steps.py'}:{domain}"
+    tasks |= {"warm_start_policy": f"{code}_demonstration"} if warm_start else {}
 
     def trained(folder):
         own = {"seed": seed, "save_every": 1} | ({"reward": code} if reward == STEPS else {})
-        own |= {"warm_start_policy": f"{code}_demonstration"} if warm_start else {}
         run = study.train(folder, "demo", **keys, **warm_start, **tasks, **own)
         return training_record(run, lambda: scores(study, folder, "last"))
 
