@@ -37,8 +37,12 @@ been cut off at `sampling_max_tokens`. A higher limit has not been tried. Paid f
 alone, the policy abandons the procedure: on all 60 test tasks it makes one of the three lookups and
 answers. Its success is then within chance of the constant, though its sampled figure is the higher.
 
-**referral_abuse_detection_v2 needs two remedies to get a right answer.** Every run learned the five
-lookups in about six steps. Two runs were then stopped, without test tasks:
+**referral_abuse_detection_v2 misses the aim, on one seed.** The policy makes the five lookups on all
+60 test tasks, but it does not beat the constant answer. The decision takes five scores over some 20
+fields, and 110 training tasks show four of the seven answers five times or fewer. In training the
+policy mostly says "No Action", and the exploration bonus also draws answers that are no label at
+all. Demonstrations have not been tried. Two earlier runs learned the lookups too, and were stopped
+without test tasks:
 
 - With the plain reward, none of the 65 answers after all five lookups was right, and 58 said
   "Permanent Account Closure". No answer was ever paid, so from step 8 the policy repeated a lookup
