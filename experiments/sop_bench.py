@@ -37,7 +37,7 @@ been cut off at `sampling_max_tokens`. A higher limit has not been tried. Paid f
 alone, the policy abandons the procedure: on all 60 test tasks it makes one of the three lookups and
 answers. Its success is then within chance of the constant, though its sampled figure is the higher.
 
-**referral_abuse_detection_v2 misses the aim, on one seed.** The policy makes the five lookups on all
+**referral_abuse_detection_v2 misses the aim, on one seed.** The policy makes every lookup on all
 60 test tasks, but it does not beat the constant answer. The decision takes five scores over some 20
 fields, and 110 training tasks show four of the seven answers five times or fewer. In training the
 policy mostly says "No Action", and the exploration bonus also draws answers that are no label at
