@@ -135,6 +135,11 @@ def background(*words, env=None):
         process.wait()
 
 
+def cpu_devices(count):
+    """The environment of a process with that many devices, also where the tests run on a GPU."""
+    return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+
+
 def wait_until(condition, process=None, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():

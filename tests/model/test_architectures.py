@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, background, byte_tokenizer
+from helpers import ROOT, background, byte_tokenizer, cpu_devices
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_models import (
@@ -48,7 +48,7 @@ def write_model(folder, name, vocabulary=264):
 def test_a_sharded_step_and_its_exports_agree_with_transformers(tmp_path, name, rank):
     torch, base = pytest.importorskip("torch"), write_model(tmp_path / "base", name)
     script = ROOT / "tests/sharded_family.py"
-    with background(script, base, rank, env={"JAX_NUM_CPU_DEVICES": "4"}) as process:
+    with background(script, base, rank, env=cpu_devices(4)) as process:
         assert process.wait() == 0, process.log.read_text()
     ours = np.load("results.npz")
     count = int(ours["token_count"])

@@ -13,6 +13,7 @@ from helpers import (
     arguments,
     byte_tokenizer,
     call_text,
+    cpu_devices,
     downloaded,
     mtrl,
     play,
@@ -42,7 +43,7 @@ def test_a_small_granite_trains_by_submit_and_exports(tmp_path, name, rank, devi
     keys |= {"reward": "mine.py:reward", "learning_rate": 0.1, "warm_start_demonstrations": 1}
     keys |= {"max_steps": 1, "global_batch_size": 2, "sampling_max_tokens": 4, "max_eval_tasks": 1}
     keys |= {"max_sequence_length": 2048, "mlflow_experiment": None, "max_update_kl": 1e-3}
-    environment = {"JAX_NUM_CPU_DEVICES": str(devices)}
+    environment = cpu_devices(devices)
     done = mtrl("train", "demo", "--out", "run", *arguments(keys), env=environment)
     assert done.returncode == 0, done.stderr
 

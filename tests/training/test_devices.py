@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT, arguments, background, free_port, wait_until
+from helpers import ROOT, arguments, background, cpu_devices, free_port, wait_until
 from on_devices import exercise, few_shapes
 from random_models import FAMILIES, as_batch, flat, random_episodes, random_policy, reference_config
 
@@ -27,7 +27,7 @@ from mtrl_jax.training.rows import pad_targets
     ("processes", "devices"), [(1, 4), pytest.param(2, 2, marks=pytest.mark.slow)]
 )
 def test_several_devices_and_hosts_agree_with_one(tmp_path, monkeypatch, processes, devices):
-    coordinator, env = f"127.0.0.1:{free_port()}", {"JAX_NUM_CPU_DEVICES": str(devices)}
+    coordinator, env = f"127.0.0.1:{free_port()}", cpu_devices(devices)
     with ExitStack() as stack:
         places = [[coordinator, n] for n in range(processes)] if processes > 1 else [[]]
         started = [
