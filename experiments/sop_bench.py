@@ -51,7 +51,7 @@ without test tasks:
   the run stopped as stuck at step 10. No group did better than another, so none was explored. The
   script therefore sets `exploration_target=1`.
 
-**customer_service takes eight demonstrations, on one seed.** A script makes the paid lookups on
+**customer_service is learned from demonstrations, on one seed.** A script makes the paid lookups on
 eight training tasks and gives their answers. Imitating that, for about 11 minutes, does most of the
 work, and its greedy success is the table's best. RL then raises sampled success and lowers greedy
 success, and on 47 tasks the intervals overlap both times. It also teaches a fault. After a failed

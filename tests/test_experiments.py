@@ -59,7 +59,8 @@ def test_the_estimator_pages_command_gives_its_table():
 @pytest.mark.parametrize("only", ["v1", "service-required"])
 def test_quick_training_on_sop_bench(sop_bench, only):
     page = check_quick_mode("sop_bench", sop_bench, "--only", only)
-    assert all(row in page.lower() for row in ("steps, seed 0 | ", "untrained", "not yet run"))
+    rows = "required steps, seed 0 | ", "untrained", "not yet run"
+    assert all(row in page.lower() for row in rows)
 
 
 def test_quick_table_gives_a_broken_domain_its_row(sop_bench, tiny_run):

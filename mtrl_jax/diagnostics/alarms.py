@@ -205,8 +205,8 @@ def collapse(run: History) -> Iterator[Finding]:
             "warning",
             "entropy_collapse",
             f"Entropy fell from {entropy[:3].mean():.3g} to {entropy[-3:].mean():.3g} a token with "
-            "the task unsolved, so the policy has stopped exploring. Lower learning_rate, or set "
-            "exploration_coef, entropy_coef or kl_coef.",
+            "the task unsolved, so the policy has stopped exploring. Lower learning_rate, or "
+            "raise exploration_coef, entropy_coef or kl_coef.",
         )
     if len(reward) > WINDOW:
         peak = max((reward[i : i + 3] for i in range(len(reward) - 5)), key=np.mean)
