@@ -1,6 +1,6 @@
 """One training step of workload W, in mtrl_jax and in TRL. Needs the `bench` extra.
 
-python experiments/speed.py [--json] [--continuous-batching]
+python experiments/speed.py [--json] [--continuous-batching] [--micro-batch N]
 
 Each side runs in a process of its own, one after the other. Both ignore the end-of-turn token, so
 that every turn has W's length. No side's time includes loading, compiling or saving.
@@ -35,7 +35,7 @@ def matmul_rate(dtype):
     return 2 * size**3 / seconds
 
 
-def time_trl(folder, dtype, continuous_batching):
+def time_trl(folder, dtype, continuous_batching, micro_batch):
     import torch
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
@@ -45,7 +45,7 @@ def time_trl(folder, dtype, continuous_batching):
     chat = w.chat_format()
     system, tasks, result = W.texts(chat)
     on_gpu, lengths, starts, generated_at = torch.cuda.is_available(), [], [], []
-    micro_batch = W.rollouts if on_gpu else 2
+    micro_batch = micro_batch or (W.rollouts if on_gpu else 2)
 
     def look_up() -> str:
         """Look the order up."""
@@ -127,21 +127,26 @@ if __name__ == "__main__":
         "--side", choices=["mtrl_jax", "trl", "trl_continuous"], help="run only this"
     )
     parser.add_argument("--dtype", help="default: the fastest here; bfloat16 for TRL run alone")
+    parser.add_argument(
+        "--micro-batch", type=int, default=0, help="TRL's; default: 2 on a CPU, and all on a GPU"
+    )
     options = parser.parse_args()
     if options.side == "mtrl_jax":
         print_result(time_steps(W, steps=4, compute_dtype=options.dtype or "auto"))
     elif options.side:
         with tempfile.TemporaryDirectory() as folder:
-            print_result(time_trl(folder, options.dtype or "bfloat16", options.side != "trl"))
+            dtype, is_continuous = options.dtype or "bfloat16", options.side != "trl"
+            print_result(time_trl(folder, dtype, is_continuous, options.micro_batch))
     else:
         # This process must leave a GPU's memory to the two sides.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         from mtrl_jax.model.runtime import fastest_dtype
 
         dtype = options.dtype or fastest_dtype()
-        ours = in_own_process("--side", "mtrl_jax", "--dtype", dtype)
+        shared = "--dtype", dtype, "--micro-batch", str(options.micro_batch)
+        ours = in_own_process("--side", "mtrl_jax", *shared)
         rivals = {
-            side: in_own_process("--side", side, "--dtype", dtype, **TRL_ENVIRONMENT)
+            side: in_own_process("--side", side, *shared, **TRL_ENVIRONMENT)
             for side in ["trl", "trl_continuous"][: 1 + options.continuous_batching]
         }
         results = {
