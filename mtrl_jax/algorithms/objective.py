@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from numbers import Real
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from mtrl_jax.algorithms.losses import (
 from mtrl_jax.algorithms.tokens import Tokens
 from mtrl_jax.errors import UserError
 
+COEFFICIENTS = "kl_coef", "entropy_coef", "exploration_coef"
 ENOUGH_NATS = 1.0
 """A choice among about three tokens. Exploration pays for no more entropy than that."""
 
@@ -38,6 +40,9 @@ class Objective:
     def __post_init__(self) -> None:
         # Compiled programs are found by this record, so it holds the code rather than its name.
         object.__setattr__(self, "loss_fn", find_loss(self.loss_fn))
+        for name in COEFFICIENTS:
+            if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) < np.inf):
+                raise UserError(f"{name} should be a finite number from 0 up, not {value!r}.")
         for name in ("clip_low", "clip_high"):
             if getattr(self, name) is not None and name not in self._bounds:
                 raise UserError(f"{name} would have no effect: this loss_fn takes no {name}.")

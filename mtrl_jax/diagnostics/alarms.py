@@ -75,8 +75,16 @@ class History:
         )
 
     @property
+    def explores_towards_target(self) -> bool:
+        """Whether the bonus is at work where it was asked for: on batches that may all fail."""
+        has_target = self.recipe.exploration_target is not None
+        return has_target and self.lately("analysis/lagging_frac") > 0
+
+    @property
     def stuck(self) -> bool:
         """Whether more steps would be wasted. A few flat groups can be luck."""
+        if self.explores_towards_target:
+            return False
         idle = self.steps_without_signal
         groups = sum(row["training/num_groups"] for row in idle)
         too_long = 0 < self.recipe.max_steps_without_signal <= len(idle)
@@ -220,6 +228,19 @@ def collapse(run: History) -> Iterator[Finding]:
             )
 
 
+def exploration(run: History) -> Iterator[Finding]:
+    share = run.lately("analysis/lagging_frac")
+    succeeds = run.lately("rollout/success_rate") >= NEAR_CEILING
+    if run.recipe.exploration_coef and succeeds and share > 0.5:
+        yield Finding(
+            "warning",
+            "endless_exploration",
+            f"Most rollouts succeed, yet {share:.0%} of recent groups get the exploration bonus, "
+            "which draws the policy away from right answers. Set exploration_coef=0, or keep "
+            "exploration_target at a reward that every task can earn.",
+        )
+
+
 def budgets(run: History) -> Iterator[Finding]:
     recipe = run.recipe
     limits = {
@@ -352,6 +373,7 @@ ALARMS: Sequence[Callable[[History], Iterator[Finding]]] = (
     faults,
     stalled,
     no_signal,
+    exploration,
     budgets,
     completion,
 )

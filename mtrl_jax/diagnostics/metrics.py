@@ -183,6 +183,7 @@ def training_metrics(
         ),
         "analysis/single_episode_groups": sum(len(group) == 1 for group in rewards),
         "analysis/batch_valid_ratio": len(valid) / len(groups),
+        "analysis/lagging_frac": len(set(tokens.group[tokens.explored != 0])) / len(groups),
         "analysis/batch_completion_ratio": len(advantages) / len(episodes),
         "analysis/mean_group_reward_spread": mean(max(g) - min(g) for g in rewards if g),
         "analysis/misranked_frac": _misranked(groups),

@@ -68,8 +68,8 @@ def _cause(
         "The model gives no answer that can be scored. "
         + ("Set answer_format=tool" if by_tags else "Use a larger model")
         + ", or teach the format with a warm start.": unanswered,
-        "Tasks with different labels all get one answer. Start again with an exploration_coef such "
-        "as 2, and with exploration_target at the reward of a success.": _with_one_answer(failures),
+        "Tasks with different labels all get one answer. "
+        + _how_to_vary_answers(recipe, failures): _with_one_answer(failures),
     }
     for cause, showing in causes.items():
         if len(showing) >= len(failures) / 2:
@@ -86,6 +86,14 @@ def _with_one_answer(failures: Sequence[Episode]) -> list[Episode]:
     commonest = mode(episode.final_text for episode in failures)
     giving = [episode for episode in failures if episode.final_text == commonest]
     return giving if any(e.task.labels != giving[0].task.labels for e in giving) else []
+
+
+def _how_to_vary_answers(recipe: Recipe, failures: Sequence[Episode]) -> str:
+    target, earned = recipe.exploration_target, [e.reward.total for e in failures if e.reward]
+    if target is not None and target > max(earned):
+        return "Exploration has not yet changed that. Demonstrate every label in a warm start."
+    bonus = "" if recipe.exploration_coef else "an exploration_coef such as 2, and with "
+    return f"Start again with {bonus}exploration_target at the reward of a success."
 
 
 def _errors_of_calls(episode: Episode) -> set[bool]:

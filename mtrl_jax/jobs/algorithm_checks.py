@@ -10,7 +10,7 @@ import numpy as np
 from mtrl_jax.algorithms.advantages import NEED_GROUPS, compute_advantages, find_estimator
 from mtrl_jax.algorithms.batch import batch_of_trajectories
 from mtrl_jax.algorithms.losses import clip_bounds, find_loss, token_losses
-from mtrl_jax.algorithms.objective import Objective
+from mtrl_jax.algorithms.objective import COEFFICIENTS, Objective
 from mtrl_jax.algorithms.optimizer import learning_rates
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError, describe
@@ -38,7 +38,7 @@ def checked_objective(recipe: Recipe) -> Objective:
     if recipe.loss_columns:
         import_function(recipe.loss_columns)
     bounds = clip_bounds(loss, recipe.clip_low_threshold, recipe.clip_high_threshold)
-    coefficients = {k: getattr(recipe, k) for k in ("kl_coef", "entropy_coef", "exploration_coef")}
+    coefficients = {k: getattr(recipe, k) for k in COEFFICIENTS}
     objective = Objective(loss, **bounds, **coefficients)
     ones = np.ones((2, recipe.group_size, 3), np.int32)
     trials = {
@@ -69,7 +69,8 @@ def refuse_idle_keys(recipe: Recipe, objective: Objective, mixture: Mixture) -> 
             for bound in ("clip_low", "clip_high")
         },
         "max_wasted_calls": recipe.agent_urls and "an agent behind a URL runs its own tools",
-        "exploration_target": not recipe.exploration_coef and "exploration_coef is 0",
+        "exploration_target": not recipe.exploration_coef
+        and "it aims a bonus that is off while exploration_coef is 0",
         "distill_coef": not recipe.teacher and "there is no teacher",
         "loss_columns": not (objective.is_of_batch and recipe.has_own_loss)
         and "only a batch loss of your own reads columns",

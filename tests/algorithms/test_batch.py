@@ -110,6 +110,13 @@ def test_episodes_are_selected_by_number_or_by_mask():
         batch.select([4])
 
 
+@pytest.mark.parametrize("name", ["kl_coef", "entropy_coef", "exploration_coef"])
+@pytest.mark.parametrize("value", ["2", -1, np.nan, np.inf])
+def test_an_objective_refuses_the_coefficients_that_a_recipe_does(name, value):
+    with pytest.raises(UserError, match=f"{name} should be a finite number"):
+        Objective(**{name: value})
+
+
 @pytest.mark.parametrize(("low", "high"), [(0.2, 0.28), (1.2, 0.8), (None, 0), (-1, None)])
 def test_bounds_that_would_clip_a_ratio_of_one_are_refused(low, high):
     with pytest.raises(UserError, match="the ratio itself"):

@@ -11,7 +11,7 @@ RISING = np.linspace(0.4, 0.8, STEPS)
 HELD_OUT = {"val__reward__num_prompts": 40}
 
 
-def curves(seed=0, steps=STEPS, before=(), **changes):
+def curves(seed=0, steps=STEPS, before=(), keys=(), **changes):
     """A healthy run's metrics with some replaced. `success` follows `reward` unless it is given."""
     noise = np.random.default_rng(seed).normal(0, 0.02, STEPS)
     reward = changes.pop("reward", RISING) + noise
@@ -33,7 +33,7 @@ def curves(seed=0, steps=STEPS, before=(), **changes):
         {"step": n + 1} | {k: float(np.broadcast_to(v, STEPS)[n]) for k, v in columns.items()}
         for n in range(steps)
     ]
-    return {finding.code for finding in diagnose(Recipe(), [*before, *rows])}
+    return {finding.code for finding in diagnose(Recipe(**dict(keys)), [*before, *rows])}
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,13 @@ def curves(seed=0, steps=STEPS, before=(), **changes):
 def test_a_planted_fault_is_named(code, fault):
     assert code in curves(**fault)
     assert code not in curves()
+
+
+def test_a_bonus_that_outlasts_success_is_named():
+    run = {"reward": 0.97, "analysis__lagging_frac": 1, "keys": {"exploration_coef": 2}}
+    assert curves(**run) == {"endless_exploration"}
+    for change in ({"reward": RISING}, {"analysis__lagging_frac": 0.1}, {"keys": {}}):
+        assert curves(**run | change) == set()
 
 
 @pytest.mark.parametrize("seed", range(5))

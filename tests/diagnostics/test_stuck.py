@@ -3,7 +3,7 @@
 import pytest
 from helpers import Puppet, arguments, call_text, mtrl, play
 
-from mtrl_jax import Environment, Task, format_answer, report, train
+from mtrl_jax import Environment, Score, Task, format_answer, report, train
 from mtrl_jax.diagnostics.stuck import explain
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.runs.folder import RunFolder
@@ -58,6 +58,29 @@ def test_one_answer_to_different_labels_calls_for_exploration(other, advice):
     envs = [Environment([Task("Order 7", {"action": label})], [look]) for label in ("ship", other)]
     groups = [play(env, Puppet.saying(WRONG), size=2, answer_format="tool") for env in envs]
     assert advice in explain(Recipe(), groups)
+
+
+@pytest.mark.parametrize(
+    ("target", "advice"),
+    [
+        (None, "again with exploration_target"),
+        (-5, "again with exploration_target"),
+        (1, "Demonstrate every label"),
+    ],
+)
+def test_exploration_that_is_on_is_not_advised_again(target, advice):
+    envs = [Environment([Task("Order 7", {"action": label})], [look]) for label in ("ship", "hold")]
+    groups = [play(env, Puppet.saying(WRONG), size=2, answer_format="tool") for env in envs]
+    assert advice in explain(Recipe(exploration_coef=2, exploration_target=target), groups)
+
+
+@pytest.mark.parametrize(("target", "steps", "lagging"), [(1, 4, 1), (0, 3, 0)])
+def test_a_run_goes_on_while_it_explores_towards_a_target(quick, target, steps, lagging):
+    keys = {"max_steps": 4, "exploration_coef": 2, "exploration_target": target}
+    result = train("tiny", "run", **quick | keys, reward=lambda _: 0, scorer=lambda _: Score(False))
+    last = result.metrics[-1]
+    assert (last["step"], last["analysis/lagging_frac"]) == (steps, lagging)
+    assert result.is_stuck == (not lagging)
 
 
 def test_a_transcript_is_short_and_cannot_steer_the_console():
