@@ -56,7 +56,7 @@ class Study:
         self.results = (out or HERE) / "results" / self.name
         self.runs = (out or Path()) / "runs" / self.name
         self.results.mkdir(parents=True, exist_ok=True)
-        self._used, self._swept = [], []
+        self._used, self._swept = {}, []
 
     def result(self, label, settings, measure):
         """What `measure(folder)` returns, unless it is stored already for these settings."""
@@ -74,7 +74,7 @@ class Study:
         result = json.loads(path.read_text())
         if result["settings"] != settings:
             sys.exit(f"{path} was measured with other settings. Delete it, or use another --out.")
-        self._used.append(result)
+        self._used[label] = result
         return result
 
     def train(self, folder, recipe, **keys):
@@ -106,7 +106,7 @@ class Study:
         keys |= {"save_every": 10} | (QUICK if self.quick else {})
         result = sweep(recipe, self.results, vary=vary, seeds=len(self.seeds), **keys)
         seconds = sum(sum(row["seconds"]) for row in result["rows"])
-        self._used.append({"hardware": "; ".join(result["hardware"]), "seconds": seconds})
+        self._used["sweep"] = {"hardware": "; ".join(result["hardware"]), "seconds": seconds}
         self._swept = [(self.results / "table.md").read_text().strip()]
         for name in ("table.md", "results.json"):
             (self.results / name).unlink()
@@ -120,8 +120,8 @@ class Study:
         if figure:
             figure.savefig(self.results / "figure.png", dpi=90, metadata={"Software": None})
             parts.append(f"![{title.rstrip('.')}](figure.png)")
-        hardware = "; ".join(sorted({result["hardware"] for result in self._used}))
-        minutes = sum(result["seconds"] for result in self._used) / 60
+        hardware = "; ".join(sorted({result["hardware"] for result in self._used.values()}))
+        minutes = sum(result["seconds"] for result in self._used.values()) / 60
         parts.append(
             f"Written by `experiments/{self.name}.py` from the JSON files beside this page. "
             f"The runs took {minutes:.0f} minutes in all, on {hardware}."
