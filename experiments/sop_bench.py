@@ -12,12 +12,14 @@ pays only for the answer, with every other setting equal. Success is always the 
 score. A domain's settings were fixed before its test tasks were played, and the last step is
 scored once: greedily, and sampled at temperature 1. Brackets hold exact 95% intervals over tasks.
 The constant is the test split's commonest answer. The predictor without tools is that of
-`mtrl check`, cross-validated on all tasks. Times include other work on the same cores.
+`mtrl check`, cross-validated on all tasks. Times include other work on the same cores, and the
+slowest run of referral_abuse_detection_v1 had a processor without bfloat16.
 
 The aim is 13 points above both the untrained model and the constant answer, on two domains.
-From reward alone, greedy success meets it on referral_abuse_detection_v1 and
-traffic_spoofing_detection, and sampled success only on the first. The second was added after
-customer_service had failed from reward alone. With demonstrations, that meets it in both decodings.
+From reward alone, referral_abuse_detection_v1 meets it in both decodings, and
+traffic_spoofing_detection only greedily. Traffic spoofing was added to the study after
+customer_service had failed from reward alone. With demonstrations, customer_service meets the aim
+in both decodings.
 
 **referral_abuse_detection_v1 is easier than its procedure.** The `account_status` that its first
 tool returns tells the answer on all 200 tasks. So success there shows that the policy learned to
@@ -27,15 +29,18 @@ untrained model already makes both lookups, and the outcome alone teaches it as 
 **traffic_spoofing_detection is half learned, on one seed.** Untrained and greedy, Granite repeats
 one lookup until its turns run out. With `best_of_group`, over a third of the first step's episodes
 did the same, so the script uses `milestones` and `max_wasted_calls=0`. They teach the order of the
-lookups in about five steps. The answer mostly follows from the `risk_level` in the prompt, so
-the predictor without tools does better than the policy. The lead over the constant is also
-uncertain, since its interval begins only 5 points above it. The transcripts show two faults that
-remain. In the last four steps the policy never answered "Temporary Suspension". And its first call
-lists websites that it made up, which the reward does not check: on 20 of the 60 test tasks that
-call was invalid, and the policy went on without it. In training, 13 of the last 14 such calls had
-been cut off at `sampling_max_tokens`. A higher limit has not been tried. Paid for the outcome
-alone, the policy abandons the procedure: on all 60 test tasks it makes one of the three lookups and
-answers. Its success is then within chance of the constant, though its sampled figure is the higher.
+three paid lookups in about five steps, and the policy adds an unpaid `CalculateRiskScore` on every
+test task. The answer mostly follows from the `risk_level` in the prompt, so the predictor without
+tools does better than the policy. The lead over the constant is also uncertain, since its interval
+begins only 5 points above it. The transcripts show two faults that remain. In the last four steps
+the policy never answered "Temporary Suspension". And its first call lists websites that it made up,
+which the reward does not check: on 20 of the 60 test tasks that call was invalid, and the policy
+went on without it. In training, 13 of the last 14 such calls had been cut off at
+`sampling_max_tokens`. A higher limit has not been tried.
+
+Paid for the outcome alone, the policy abandons the procedure: on all 60 test tasks it makes one of
+the three lookups and answers. Its success is then within chance of the constant in both decodings.
+Sampled, that is still 22 points better than with required steps, in a third of the time.
 
 **referral_abuse_detection_v2 misses the aim, on one seed.** The policy makes every lookup on all
 60 test tasks, but it does not beat the constant answer. The decision takes five scores over some 20
