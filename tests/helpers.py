@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import jax
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -133,6 +134,12 @@ def background(*words, env=None):
     finally:
         process.kill()
         process.wait()
+
+
+repeats_exactly = pytest.mark.skipif(
+    jax.default_backend() != "cpu" and "deterministic_ops" not in os.environ.get("XLA_FLAGS", ""),
+    reason="a GPU's runs differ in their last bits",
+)
 
 
 def cpu_devices(count):

@@ -55,9 +55,9 @@ def load_in_all_lanes_at_once(sampler, weights):
 
 
 def few_shapes(set_attribute):
-    set_attribute(
-        decoder, "CPU_SHAPES", decoder.Shapes((16,), [Tier(8, 2, [(1, 64)]), Tier(1, 1, [(8, 32)])])
-    )
+    shapes = decoder.Shapes((16,), [Tier(8, 2, [(1, 64)]), Tier(1, 1, [(8, 32)])])
+    set_attribute(decoder, "CPU_SHAPES", shapes)
+    set_attribute(decoder, "ACCELERATOR_SHAPES", shapes)
     set_attribute(decoder, "DRAW_SIZES", (16,))
 
 

@@ -21,6 +21,7 @@ from mtrl_jax.sampling.sampler import BatchingSampler
 CAPACITY = 512
 WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
 full_forward = jax.jit(plain_logits, static_argnums=0)
+of_a_cpu = pytest.mark.skipif(not Placement.local().on_cpu, reason="only a CPU does this")
 
 
 def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False, config=SMALL):
@@ -69,9 +70,11 @@ def test_cached_decoding_equals_the_full_forward_pass(seed):
 @pytest.fixture
 def one_shape(monkeypatch):
     tiers = [Tier(16, 4, [(2, 64)]), Tier(1, 1, [(4, 32)])]
-    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.Shapes((64,), tiers, 4, 16))
+    for name in ("CPU_SHAPES", "ACCELERATOR_SHAPES"):
+        monkeypatch.setattr(decoder, name, decoder.Shapes((64,), tiers, 4, 16))
 
 
+@of_a_cpu
 def test_a_pool_that_grows_gives_the_same_samples(one_shape, monkeypatch):
     async def scenario(sampler):
         pools = sampler.decoders[0].model.pools
@@ -264,6 +267,7 @@ def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
     assert_exact(replying.sample())
 
 
+@of_a_cpu
 @pytest.mark.parametrize(("stored", "read"), [("float32", "float32"), ("uint16", "bfloat16")])
 def test_a_layers_weights_are_views_of_the_stack_that_need_no_conversion(stored, read):
     stack = Placement.local().put(np.ones((3, 64, 64), stored))
@@ -274,7 +278,6 @@ def test_a_layers_weights_are_views_of_the_stack_that_need_no_conversion(stored,
 
 @pytest.mark.parametrize("memory", [0, 1 << 40], ids=["in their stack", "copied"])
 def test_an_accelerators_layers_give_the_same(memory, one_shape, monkeypatch):
-    monkeypatch.setattr(decoder, "ACCELERATOR_SHAPES", decoder.CPU_SHAPES)
     monkeypatch.setattr(Placement, "on_cpu", False)
     monkeypatch.setattr(Placement, "memory", memory)
     assert_exact(run(lambda sampler: sampler.generate([1, 2, 3] * 9, Sampling(6), 0)))
