@@ -46,8 +46,9 @@ Sampled, that is still 22 points better than with required steps, in a third of 
 60 test tasks, but it does not beat the constant answer. The decision takes five scores over some 20
 fields, and 110 training tasks show four of the seven answers five times or fewer. In training the
 policy mostly says "No Action", and the exploration bonus also draws answers that are no label at
-all. Demonstrations have not been tried. Two earlier runs learned the lookups too, and were stopped
-without test tasks:
+all. Paid for the outcome alone, it makes two of the five lookups on every test task, and greedily
+it only equals the constant. Demonstrations have not been tried. Two earlier runs with required
+steps learned the lookups too, and were stopped without test tasks:
 
 - With the plain reward, none of the 65 answers after all five lookups was right, and 58 said
   "Permanent Account Closure". No answer was ever paid, so from step 8 the policy repeated a lookup
@@ -58,11 +59,15 @@ without test tasks:
 
 **customer_service is learned from demonstrations, on one seed.** A script makes the paid lookups on
 eight training tasks and gives their answers. Imitating that, for about 11 minutes, does most of the
-work, and its greedy success is the table's best. RL then raises sampled success and lowers greedy
-success, and on 47 tasks the intervals overlap both times. It also teaches a fault. After a failed
-authentication the warm start stops, but the trained policy tries to open a session, on all 7 such
-test tasks. Six training groups met that case: in the first every rollout stopped, and in the other
-five none did. Equal rewards teach nothing, while most other tasks paid for that call.
+work. RL with required steps then raises sampled success and lowers greedy success, and on 47 tasks
+the intervals overlap both times. RL on the outcome alone does better: it keeps the lookups and the
+greedy success, and raises sampled success by 34 points, with intervals that do not overlap. The two
+rewards' training curves are nearly the same, so the gap between them may be one seed's luck.
+
+Both rewards also teach a fault. After a failed authentication the warm start stops, but the trained
+policies try to open a session, on all 7 such test tasks. With required steps, six training groups
+met that case: in the first every rollout stopped, and in the other five none did. Equal rewards
+teach nothing, while most other tasks reinforced that call.
 
 Reward alone did not teach the chain of up to seven lookups. An answer is paid only after
 `checkAccountStatus` on most tasks, and Granite almost never calls that once it has a session. These
