@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 
+from mtrl_jax.model import runtime
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.huggingface import named_tensors, save_params
 from mtrl_jax.model.transformer import initial_weights
@@ -40,6 +41,7 @@ CONFIGS["qwen3.6-27b"] |= {"linear_conv_kernel_dim": 4}
 
 
 def write_model(keys, tokenizer, out):
+    runtime.prepare()  # or JAX would take most of a GPU that other jobs share
     config = read_config(keys)
 
     def draw(key):

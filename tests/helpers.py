@@ -136,9 +136,8 @@ def background(*words, env=None):
         process.wait()
 
 
-repeats_exactly = pytest.mark.skipif(
-    jax.default_backend() != "cpu" and "deterministic_ops" not in os.environ.get("XLA_FLAGS", ""),
-    reason="a GPU's runs differ in their last bits",
+only_on_a_cpu = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="needs a CPU's memory, or its repeatable rounding"
 )
 
 

@@ -42,6 +42,10 @@ class Placement:
         return self.devices[0].platform == "cpu"
 
     @property
+    def on_gpu(self) -> bool:
+        return self.devices[0].platform == "gpu"
+
+    @property
     def memory(self) -> int:
         """Bytes in all devices together; 0 for CPUs."""
         return (self.devices[0].memory_stats() or {}).get("bytes_limit", 0) * len(self.devices)

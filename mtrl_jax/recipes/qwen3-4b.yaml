@@ -1,5 +1,5 @@
-# Qwen3-4B on one 80 GB GPU. The sizes come from a compile for an H100: this recipe has not
-# been run on a GPU.
+# Qwen3-4B on one 80 GB GPU. The sizes come from a compile for an H100: the shape has run on
+# one with a smaller cache and random weights, but this recipe has not.
 model_name_or_path: Qwen/Qwen3-4B-Instruct-2507
 env: moderation
 max_sequence_length: 16384

@@ -23,6 +23,7 @@ from mtrl_jax.algorithms.packing import (
 )
 from mtrl_jax.algorithms.prefix_tree import build_tree
 from mtrl_jax.algorithms.tokens import Tokens
+from mtrl_jax.errors import UserError
 from mtrl_jax.model import hosts
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.kept import Kept
@@ -53,6 +54,16 @@ Walk = Iterable[tuple[Row, bool]]
 Move = tuple[bool, list[Row], int]
 """Whether the next rows are trunks that are entered, each lane's row, and their padded length."""
 MOST_FOR_ONE_STREAM = 0.7
+
+
+def refuse_known_faults(config: ModelConfig, placement: Placement) -> None:
+    """Why an H100 gets these wrong is unknown. docs/models.md says what has been ruled out."""
+    if config.is_recurrent and placement.on_gpu:
+        raise UserError(
+            "A model with recurrent layers, such as Qwen3.5 or 3.6, cannot be trained or give "
+            "log-probs of given text on a GPU, where those results have been wrong. It can be "
+            "evaluated and served there, and trained on a CPU with JAX_PLATFORMS=cpu."
+        )
 
 
 class Passes:
@@ -168,6 +179,7 @@ class Passes:
 
     def _lay_out(self, sequences: Sequence[TrainingSequence]) -> tuple[Lanes, int]:
         """This host's rows, and the number of tokens in those of all hosts."""
+        refuse_known_faults(self.config, self.placement)
         count = self.placement.lanes
         shares = share_out(sequences, count * jax.process_count()) if sequences else []
         packed = [pack(share, self.row_length) for share in shares]

@@ -15,7 +15,7 @@ from helpers import (
     free_port,
     is_listening,
     mtrl,
-    repeats_exactly,
+    only_on_a_cpu,
     wait_until,
     write_sop,
 )
@@ -73,7 +73,7 @@ def test_every_metric_is_in_the_reference(tiny_run):
     assert {re.sub(r"_\d+$", "_", name.rpartition("/")[2]) for name in names} <= documented
 
 
-@repeats_exactly
+@only_on_a_cpu
 def test_a_restart_changes_nothing(quick):
     keys = quick | {"progress": False, "seed": 3, "sample_price_per_million": 2}
     whole = train("tiny", "whole", **keys | {"max_steps": 6})
@@ -156,7 +156,7 @@ def test_too_many_failures_save_and_stop_with_the_cause(quick):
 
 
 @pytest.mark.slow
-@repeats_exactly
+@only_on_a_cpu
 def test_an_interrupted_warm_start_goes_on_to_the_same_weights(monkeypatch, capsys):
     keys = {"max_steps": 0, "max_eval_tasks": 1, "mlflow_experiment": None}
     keys |= {"warm_start_demonstrations": 4, "warm_start_batch_size": 2, "warm_start_epochs": 2}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import repeats_exactly
+from helpers import only_on_a_cpu
 
 from mtrl_jax import UserError, evaluate, export, field_reward, read_episodes, report, train
 from mtrl_jax.jobs.summaries import show_train
@@ -26,7 +26,7 @@ def run(quick):
     return train("tiny", "run", progress=False, **quick).out
 
 
-@repeats_exactly
+@only_on_a_cpu
 def test_a_resume_without_metrics_goes_on_and_deletes_nothing(run, quick):
     whole = train("tiny", "whole", progress=False, **quick | {"max_steps": 3}).metrics[-1]
     (run / "metrics.jsonl").unlink()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from helpers import only_on_a_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_models import FAMILIES, SHAPE, SMALL, plain_logits, random_weights, reference_config
@@ -21,7 +22,6 @@ from mtrl_jax.sampling.sampler import BatchingSampler
 CAPACITY = 512
 WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
 full_forward = jax.jit(plain_logits, static_argnums=0)
-of_a_cpu = pytest.mark.skipif(not Placement.local().on_cpu, reason="only a CPU does this")
 
 
 def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False, config=SMALL):
@@ -74,7 +74,7 @@ def one_shape(monkeypatch):
         monkeypatch.setattr(decoder, name, decoder.Shapes((64,), tiers, 4, 16))
 
 
-@of_a_cpu
+@only_on_a_cpu
 def test_a_pool_that_grows_gives_the_same_samples(one_shape, monkeypatch):
     async def scenario(sampler):
         pools = sampler.decoders[0].model.pools
@@ -267,7 +267,7 @@ def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
     assert_exact(replying.sample())
 
 
-@of_a_cpu
+@only_on_a_cpu
 @pytest.mark.parametrize(("stored", "read"), [("float32", "float32"), ("uint16", "bfloat16")])
 def test_a_layers_weights_are_views_of_the_stack_that_need_no_conversion(stored, read):
     stack = Placement.local().put(np.ones((3, 64, 64), stored))

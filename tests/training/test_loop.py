@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import repeats_exactly
+from helpers import only_on_a_cpu
 from random_models import flat
 
 from mtrl_jax import Environment, UserError, load_environment, load_policy, report, train
@@ -18,7 +18,7 @@ def weights(run, step):
 
 
 @pytest.mark.slow
-@repeats_exactly
+@only_on_a_cpu
 def test_gspo_with_several_updates_a_schedule_and_a_teacher_resumes_exactly(quick, tiny_run):
     keys = quick | {"progress": False, "max_steps": 4, "teacher": str(tiny_run), "loss_fn": "gspo"}
     keys |= {"updates_per_batch": 2, "learning_rate_schedule": "linear", "warmup_steps": 2}

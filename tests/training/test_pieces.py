@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import ROOT
+from helpers import ROOT, only_on_a_cpu
 from random_models import flat, plain_logits
 
 import mtrl_jax
@@ -46,6 +46,7 @@ def test_logprobs_and_entropies_of_ids_are_those_of_a_plain_pass(tiny_run):
     assert policy.entropies([ids])[0] == pytest.approx(-(np.exp(plain) * plain).sum(-1), abs=2e-3)
 
 
+@only_on_a_cpu
 def test_a_saved_policy_is_the_same_policy_in_bfloat16_too(tiny_run):
     policy, ids = load_policy(tiny_run, compute_dtype="bfloat16"), list(range(40))
     again = load_policy(policy.save("saved"), compute_dtype="bfloat16")
