@@ -76,7 +76,7 @@ def refuse_idle_keys(recipe: Recipe, objective: Objective, mixture: Mixture) -> 
         and "only a batch loss of your own reads columns",
         "loss_aggregation": recipe.loss_fn == "gspo"
         and recipe.loss_aggregation != "episode_mean"
-        and not (recipe.kl_coef or recipe.entropy_coef or recipe.exploration_coef)
+        and not any(getattr(recipe, name) for name in COEFFICIENTS)
         and "gspo averages over episodes",
         **dict.fromkeys(
             ("val_fraction", "test_fraction"), own_splits and "the tasks bring their own splits"
