@@ -1,13 +1,19 @@
 """The real sampler and learner, compiled for H100s on a machine that has none. Nothing is run.
 
-pip install --no-deps --target CUDA jax-cuda12-pjrt==YOUR_JAX_VERSION nvidia-cuda-nvcc-cu12
+It needs Python 3.12, the JAX that the H100 was run with, and that JAX's compiler in a folder CUDA:
+
+pip install . jax==0.11.2
+pip install --no-deps --target CUDA jax-cuda13-pjrt==0.11.2 'nvidia-cuda-nvcc==13.0.*' \
+    'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-runtime==13.0.*' 'nvidia-nvvm==13.0.*'
 python experiments/h100.py CUDA [RECIPE ...] [KEY=VALUE ...]
 
-It gives each recipe's memory per device, with the learner's row beneath the longest trunk that the
-recipe allows, and what one token costs 96 requests. It uses private calls of JAX.
+It gives each recipe's memory per device, with the learner's micro-batch beneath the longest prefix
+that the recipe allows. For each kind of pass, it counts launches, waits for the host, and copies.
+It uses private calls of JAX.
 """
 
 import json
+import math
 import os
 import re
 import sys
@@ -23,22 +29,27 @@ from random_model import CONFIGS
 from mtrl_jax import Batch, Objective, load_recipe
 from mtrl_jax.algorithms.optimizer import adam
 from mtrl_jax.algorithms.packing import pack
+from mtrl_jax.model import runtime
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.huggingface import param_shapes
+from mtrl_jax.model.loading import with_gpu_kernels
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import initial_weights, split_trainable
 from mtrl_jax.records import Sample, Sampling
-from mtrl_jax.sampling.decoder import MAX_REQUESTS, Decoder
+from mtrl_jax.sampling.decoder import Decoder
 from mtrl_jax.sampling.request import Request
-from mtrl_jax.sampling.stages import Draws
-from mtrl_jax.training.learner import apply_update, check_update
-from mtrl_jax.training.passes import ACCELERATOR_TILING
-from mtrl_jax.training.rows import add_row_gradient, empty_totals, empty_trunk, pad_row, pad_targets
+from mtrl_jax.training import prefix_stack
+from mtrl_jax.training.learner import apply_update
+from mtrl_jax.training.passes import GPU_TILING
+from mtrl_jax.training.rows import add_row_gradient, empty_totals, pad_row, pad_targets
 
 RECIPES = ("qwen3-4b", "gpt-oss-20b", "gemma-4-31b", "qwen3.6-27b")
-REQUESTS, SHARED_TOKENS, OWN_TOKENS = 96, 1000, 1250
+REQUESTS, SHARED_TOKENS, OWN_TOKENS = 256, 3350, 60
 H100_BYTES = 80e9
 ZERO = np.float32(0)
+MOVES = {"copy", "slice", "dynamic-slice", "transpose", "concatenate", "pad", "convert"}
+"""Operations that make a new array out of one that exists."""
+FREE = {"parameter", "bitcast", "reshape", "constant", "tuple", "get-tuple-element"}
 
 
 @dataclass(frozen=True)
@@ -67,11 +78,11 @@ class Compiling(Placement):
             inputs = jax.tree.map(lambda x: x if hasattr(x, "sharding") else self.put(x), inputs)
             key = step, str(jax.tree.map(np.shape, inputs))
             if key not in self.compiled:
-                self.compiled[key] = (
-                    step.trace(*inputs).lower(lowering_platforms=("cuda",)).compile()
-                )
-            self.calls.append(self.compiled[key])
-            return self.put(step.eval_shape(*inputs))
+                traced = step.trace(*inputs)
+                program = traced.lower(lowering_platforms=("cuda",)).compile()
+                self.compiled[key] = program, self.put(traced.out_info)
+            self.calls.append(self.compiled[key][0])
+            return self.compiled[key][1]
 
         return call
 
@@ -83,21 +94,23 @@ class Compiling(Placement):
 
 def load_compiler(folder):
     """Gives a function from a number of H100s to their descriptions."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
     from jax._src.lib import xla_client
 
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={folder}/nvidia/cuda_nvcc"
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={folder}/nvidia/cu13"
     jax.config.update("jax_platforms", "cpu")
-    plugin = folder / "jax_plugins" / "xla_cuda12" / "xla_cuda_plugin.so"
+    plugin = folder / "jax_plugins" / "xla_cuda13" / "xla_cuda_plugin.so"
     api = xla_client.load_pjrt_plugin_dynamically("cuda", str(plugin))
     target = Path(__file__).with_suffix(".txtpb").read_text()
+    # These ask the machine's own device.
+    runtime.on_cpu = lambda: False
+    cudnn.check_cudnn_version = lambda: 91900
+    cudnn.check_compute_capability = lambda least: float(least) <= 9
 
     def devices(count):
         options = {"target_config": target, "topology": f"1x1x{count}"}
-        return tuple(
-            xla_client.make_c_api_device_topology(
-                api, "h100", **options
-            )._make_compile_only_devices()
-        )
+        topology = xla_client.make_c_api_device_topology(api, "h100", **options)
+        return tuple(topology._make_compile_only_devices())
 
     return devices
 
@@ -113,67 +126,93 @@ def working_memory(programs):
     return max(s.temp_size_in_bytes + s.output_size_in_bytes - s.alias_size_in_bytes for s in sizes)
 
 
-def learner_memory(config, recipe, placement, weights):
+def host_waits(programs):
+    """The device asks the host at each branch, and at each turn of a loop of unknown length."""
+    text = "".join(program.as_text() for program in programs)
+    loops = re.findall(r" while\(.*", text)
+    return text.count(" conditional(") + sum("known_trip_count" not in loop for loop in loops)
+
+
+def copied_arguments(program, names):
+    """The arguments, with one of these names in their path, that an operation only moves."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", program.as_text(), re.S | re.M))
+    sizes = {
+        math.prod(map(int, shape.split(",")))
+        for shape, path in re.findall(r"\[([\d,]+)\]\S* parameter\(.*op_name=\"(.*?)\"", program.as_text())
+        if any(name in path for name in names)
+    }
+    fused = set(re.findall(r"calls=%([\w.-]+)", "".join(bodies.values())))
+    copies = []
+    for line in "".join(body for name, body in bodies.items() if name not in fused).splitlines():
+        if not (found := re.search(r" = bf16\[([\d,]+)\]\S* ([\w-]+)\(", line)):
+            continue
+        operations = {found[2]}
+        if callee := re.search(r"calls=%([\w.-]+)", line):
+            operations = set(re.findall(r"\S ([a-z][\w-]*)\(", bodies[callee[1]]))
+        size = math.prod(map(int, found[1].split(",")))
+        if operations & MOVES and operations <= MOVES | FREE and size >= min(sizes):
+            copies.append(found[1] + " " + re.sub(r".*op_name=\"(.*?)\".*", r"\1", line)[-90:])
+    return copies
+
+
+def learner_programs(config, recipe, placement, weights):
     length, depth = recipe.micro_batch_tokens, recipe.max_sequence_length
     trainable, frozen = split_trainable(weights)
-    trunk = placement.put(
-        jax.eval_shape(partial(empty_trunk, config, depth, 2 * depth // length, ZERO))
+    stack, stack_gradients = (
+        placement.put(
+            jax.eval_shape(partial(prefix_stack.empty_stack, config, depth, 16, dtype, ZERO))
+        )
+        for dtype in (config.dtype, "float32")
     )
-    totals = placement.put(jax.eval_shape(empty_totals, trainable, trunk, ZERO))
+    totals = placement.put(jax.eval_shape(empty_totals, trainable, ZERO))
     state = placement.put(jax.eval_shape((optimizer := adam(recipe)).init, trainable))
     batch = Batch.of_samples([[Sample([0], [0], [0.0])]])
     (row,) = pack(batch.sequences, length)
-    padded = pad_row(config, row, length, depth, *ACCELERATOR_TILING)
+    place = prefix_stack.place_of(row, length)
+    prefix = placement.jit(prefix_stack.read_prefix, depth)(stack, place)
+    from_beneath = placement.jit(prefix_stack.read_top)(stack_gradients, place)
 
     def learn():
-        targets = pad_targets(row, length, batch.tokens)
-        step = placement.jit(add_row_gradient, config, Objective(), False, donate=(6,))
-        step(trainable, frozen, ZERO, padded, targets, trunk, totals)
-        inputs = trainable, state, totals.weights, ZERO
-        placement.jit(check_update, optimizer)(*inputs)
-        placement.jit(apply_update, optimizer, donate=() if config.lora_rank else (1, 2))(*inputs)
+        padded = pad_row(config, row, length, depth, GPU_TILING)
+        inputs = padded, pad_targets(row, length, batch.tokens), prefix, from_beneath, totals
+        step = placement.jit(add_row_gradient, config, Objective(), False, donate=(7,))
+        step(trainable, frozen, ZERO, *inputs)
+        update = placement.jit(apply_update, optimizer, donate=() if config.lora_rank else (1, 2))
+        update(trainable, state, totals.weights, ZERO)
 
-    return {
+    return placement.programs_of(learn), {
         "gradient and Adam": bytes_per_device((trainable, state)),
-        "trunk and its gradient": 2 * bytes_per_device(trunk),
-        "learner's temporaries": working_memory(placement.programs_of(learn)),
+        "prefix and its gradient": bytes_per_device((stack, stack_gradients, prefix, from_beneath)),
     }
 
 
-def queue_step(decoder, new):
-    """As `Decoder.step`, which would go on to wait for the results."""
-    ones, rows = np.ones(MAX_REQUESTS, np.float32), np.zeros(MAX_REQUESTS, np.int32)
-    draws = Draws(ones, ones, rows, np.zeros((MAX_REQUESTS, 2), np.float32))
-    decoder.model.draw(decoder.model.extend(new), rows, draws)
+def sampler_programs(decoder):
+    """For each kind of pass, its programs. The device's draws are made up."""
+    placement, launch, rng = decoder.runner.placement, decoder.runner.launch, np.random.default_rng(0)
+    passes, latest = {}, []
 
+    def note(inputs, draws):
+        latest[:] = inputs, draws
+        if draws is None:
+            return None
+        drawn = np.zeros((len(inputs.slots), 3, len(draws.distributions)), np.float32)
+        drawn[:, 0] = rng.integers(1000, 100_000, size=drawn[:, 0].shape)
+        return drawn
 
-def decoding(decoder):
-    """The programs and the plan of a step in which each request draws a token."""
-    prompts = ([0] * SHARED_TOKENS + [1 + number] * OWN_TOKENS for number in range(REQUESTS))
-    requests = [Request(prompt, Sampling(2), 0) for prompt in prompts]
-    while waiting := [request for request in requests if request.pending]:
-        decoder.plan(waiting)
-    for request in requests:
-        request.add_token(0)
-    _, new, _ = decoder.plan(requests)
-    return decoder.placement.programs_of(partial(queue_step, decoder, new)), new
+    def compile_latest(name):
+        passes[name] = placement.programs_of(partial(launch, *latest))
 
-
-def token_costs(programs, new):
-    texts = [program.as_text() for program in programs]
-    rounds = new.rounds[0]
-    scores = sum(plan.queries[0].size * plan.keys.shape[-1] for plan in rounds)
-    loops = [line for text in texts for line in re.findall(r" while\(.*", text)]
-    return {
-        "useful share of full attention's scores": round(
-            REQUESTS * (SHARED_TOKENS + OWN_TOKENS + 1) / scores, 2
-        ),
-        "keys read by such a layer": sum(plan.keys[0].size for plan in rounds),
-        "programs queued": len(programs),
-        # The device asks the host at each branch and each turn of such a loop, and at the end.
-        "host round trips outside loops": 1 + sum(text.count(" conditional(") for text in texts),
-        "loops of unknown length": sum("known_trip_count" not in line for line in loops),
-    }
+    decoder.runner.launch = note
+    shared = rng.integers(1000, size=SHARED_TOKENS).tolist()
+    prompts = [shared + rng.integers(1000, size=OWN_TOKENS).tolist() for _ in range(REQUESTS)]
+    requests = [Request(prompt, Sampling(60), 0) for prompt in prompts]
+    for _ in range(3):
+        decoder.step(requests)
+    compile_latest("prompts")
+    while min(len(request.ids) for request in requests) < 20:
+        decoder.step([request for request in requests if not request.done])
+    compile_latest("replies")
+    return passes
 
 
 def measure(devices, name, **keys):
@@ -183,28 +222,37 @@ def measure(devices, name, **keys):
     config = read_config(CONFIGS[name])
     config = replace(config, dtype="bfloat16", remat=True, lora_rank=recipe.lora_rank)
     config = replace(config, lora_alpha=recipe.lora_alpha)
+    config = with_gpu_kernels(config, 9.0) if recipe.kernels == "auto" else config
     shapes = param_shapes(config, frozen=bool(config.lora_rank))
     weights = jax.eval_shape(partial(initial_weights, config), jax.random.key(0))
     weights = placement.put(weights | {"params": unflatten_dict(shapes)})
-    sizes = {"weights": bytes_per_device(weights)}
-    sizes |= learner_memory(config, recipe, placement, weights)
+    learner, learner_sizes = learner_programs(config, recipe, placement, weights)
 
-    decoder = Decoder(config, (), recipe.kv_cache_tokens, placement)
-    decoder.model.load(weights)
-    _, prompt, _ = decoder.plan([Request([9999] * recipe.max_sequence_length, Sampling(1), 0)])
-    programs = placement.programs_of(partial(queue_step, decoder, prompt))
-    costs = {}
-    if decoder.capacity >= SHARED_TOKENS + REQUESTS * (OWN_TOKENS + 1):
-        of_token, new = decoding(decoder)
-        programs, costs = programs + of_token, token_costs(of_token, new)
-    layers = [own for stack in decoder.model.layers for own, _ in stack]
+    decoder = Decoder(config, recipe.kv_cache_tokens, placement, recipe.draft_tokens)
+    decoder.load(weights, 0)
+    passes = sampler_programs(decoder)
+    layers = [layer.params for layer in decoder.runner.weights.layers]
     is_copied = len(jax.tree.leaves(layers)[0]) == 1
+    sizes = {"weights": bytes_per_device(weights), **learner_sizes}
+    sizes["learner's temporaries"] = working_memory(learner)
     sizes["sampler's copy of the layers"] = bytes_per_device(layers) * is_copied
-    sizes["cache"] = bytes_per_device((decoder.model.pools, decoder.model.desks))
-    sizes["sampler's temporaries"] = working_memory(programs)
+    sizes["cache"] = bytes_per_device(decoder.runner.caches)
+    sizes["sampler's temporaries"] = max(map(working_memory, passes.values()))
     sizes["sum"] = sum(sizes.values())
-    gigabytes = {part: round(float(size) / 1e9, 1) for part, size in sizes.items()}
-    return {"devices": len(placement.devices), "GB on each": gigabytes, "one token": costs}
+    costs = {
+        kind: {
+            "launches": len(programs),
+            "waits for the host": host_waits(programs),
+            "copies": sorted(set(copied_arguments(programs[0], ["_proj", "keys"]))),
+        }
+        for kind, programs in passes.items()
+    }
+    return {
+        "devices": len(placement.devices),
+        "GB on each": {part: round(float(size) / 1e9, 1) for part, size in sizes.items()},
+        "learner's waits for the host": host_waits(learner),
+        "a pass of": costs,
+    }
 
 
 if __name__ == "__main__":

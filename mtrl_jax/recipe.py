@@ -16,7 +16,8 @@ from mtrl_jax.io.yaml_text import parse_yaml
 from mtrl_jax.records import Sampling
 from mtrl_jax.redaction import hide_secrets
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""Version 2 lacks some keys, such as `draft_tokens`, which take their defaults."""
 VERSION_1_DEFAULTS = {
     "answer_format": "tags",
     "task_order": "shuffled",
@@ -110,6 +111,7 @@ def with_current_defaults(plain: Mapping[str, Any]) -> dict[str, Any]:
     """What the source of a stored `Recipe.plain()` would give today, had nobody edited it."""
     former = VERSION_1_DEFAULTS if plain.get("format_version") == 1 else {}
     unset = {key for key, default in former.items() if plain.get(key, default) == default}
+    unset.add("format_version")
     return Recipe().plain() | {key: value for key, value in plain.items() if key not in unset}
 
 
@@ -145,7 +147,9 @@ def _validate(keys: dict[str, Any], where: str) -> Recipe:
     if isinstance(version := keys.get("format_version"), int) and version > FORMAT_VERSION:
         raise UserError(f"{where}format_version {version} needs a newer mtrl_jax. Upgrade it.")
     if version == 1:
-        keys = VERSION_1_DEFAULTS | keys | {"format_version": FORMAT_VERSION}
+        keys = VERSION_1_DEFAULTS | keys
+    if version in (1, 2):
+        keys = keys | {"format_version": FORMAT_VERSION}
     for key, value in keys.items():
         if key not in Recipe.model_fields:
             raise UserError(f"{where}Unknown key '{key}'. {suggest(key, Recipe.model_fields)}")

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
@@ -61,19 +62,72 @@ class ToolChoice:
     parallel: bool = True
 
 
+class Continuation(NamedTuple):
+    """A prompt as the first `kept` ids of an earlier turn's prompt and reply, and then `added`."""
+
+    earlier: "Sample | None"
+    kept: int
+    added: Sequence[int]
+
+    def whole(self) -> list[int]:
+        parts: list[Sequence[int]] = [self.added]
+        earlier, kept = self.earlier, self.kept
+        while earlier and kept:
+            prompt = earlier.continuation
+            if kept > prompt.kept:
+                parts.append([*prompt.added, *earlier.ids][: kept - prompt.kept])
+            earlier, kept = prompt.earlier, min(kept, prompt.kept)
+        return list(chain.from_iterable(reversed(parts)))
+
+
+class _PromptIds:
+    """A field that reads as a list, and may be given as a `Continuation`.
+
+    If each turn held its whole prompt, an episode's memory would grow as the square of its length.
+    """
+
+    def __get__(self, sample: "Sample | None", _: type) -> Sequence[int]:
+        if sample is None:
+            raise AttributeError("This field has no default.")
+        prompt = sample.continuation
+        return prompt.whole() if prompt.kept else prompt.added
+
+    def __set__(self, sample: "Sample", ids: Sequence[int] | Continuation) -> None:
+        vars(sample)["prompt_ids"] = (
+            ids if isinstance(ids, Continuation) else Continuation(None, 0, ids)
+        )
+
+
 @dataclass(frozen=True)
 class Sample:
     """One turn at token level, exactly as the sampler saw and wrote it."""
 
-    prompt_ids: Sequence[int]
-    ids: Sequence[int]
-    logprobs: Sequence[float]
+    prompt_ids: _PromptIds = _PromptIds()
+    ids: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
     version: int = 0
     """The oldest version of the weights that sampled any of `ids`."""
     entropy: float = 0.0
     """Summed over `ids`."""
     cached_tokens: int = 0
     """How many of `prompt_ids` were not computed for this turn."""
+
+    @property
+    def continuation(self) -> Continuation:
+        """The prompt as it is held."""
+        return vars(self)["prompt_ids"]
+
+    @property
+    def prompt_length(self) -> int:
+        return self.continuation.kept + len(self.continuation.added)
+
+    def continuing(self, earlier: "Sample | None") -> Continuation:
+        """The prompt as what it keeps of that turn, and what it adds."""
+        if self.continuation.earlier is earlier:
+            return self.continuation
+        prompt = self.prompt_ids
+        kept = shared_length([*earlier.prompt_ids, *earlier.ids], prompt) if earlier else 0
+        return Continuation(earlier, kept, prompt[kept:])
 
 
 @dataclass(frozen=True)
@@ -92,6 +146,10 @@ class Turn:
     """The start of the reply that `tool_choice` dictated. It ends the sample's prompt."""
     original: Message | None = None
     """The reply as an endpoint sent it, where it has fields of its own that must go back."""
+
+    @property
+    def reply_ids(self) -> list[int]:
+        return [*self.forced_ids, *(self.sample.ids if self.sample else ())]
 
 
 @dataclass(frozen=True)
@@ -231,5 +289,7 @@ class Finding:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    if first == second[: len(first)]:  # the usual case, and much the quickest
+        return len(first)
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

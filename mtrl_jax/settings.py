@@ -21,7 +21,7 @@ from pydantic import (
 
 from mtrl_jax.records import Sampling
 
-EPISODES_PER_COPY = 96
+EPISODES_PER_COPY, MOST_EPISODES_PER_COPY = 96, 256
 
 
 class Trait(Enum):
@@ -78,6 +78,8 @@ class ModelSettings(Settings):
     max_sequence_length: PositiveInt | None = None
     kv_cache_tokens: Annotated[PositiveInt | None, RESUMABLE] = None
     micro_batch_tokens: Annotated[int, Field(ge=64, multiple_of=64), RESUMABLE] = 1024
+    draft_tokens: Annotated[int, Field(ge=0, le=64), RESUMABLE] = 16
+    kernels: Annotated[Literal["auto", "xla"], RESUMABLE] = "auto"
     sampling_ignore_eos: bool = False
 
 
@@ -174,9 +176,11 @@ class RolloutSettings(Settings):
             return self.agent.split(",") if "://" in self.agent else []
         return self.agent if isinstance(self.agent, list) else []
 
-    def concurrency(self, copies: int = 1) -> int:
+    def concurrency(self, copies: int = 1, step_rollouts: int = 0) -> int:
         """How many episodes may be open, where this many copies of the model sample."""
-        return self.rollout_max_concurrency or EPISODES_PER_COPY * copies
+        # Each open episode may hold a sandbox, so a large step does not open all at once.
+        for_a_step = min(step_rollouts, MOST_EPISODES_PER_COPY * copies)
+        return self.rollout_max_concurrency or max(EPISODES_PER_COPY * copies, for_a_step)
 
     @property
     def sampling(self) -> Sampling:

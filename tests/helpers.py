@@ -83,7 +83,7 @@ class Puppet:
         for length in range(1, min(len(ids), sampling.max_tokens) + 1):
             if self.delay:
                 await asyncio.sleep(self.delay)
-            if watch(ids[:length]):
+            if watch and watch(ids[:length]):
                 break
         return Sample(prompt_ids, ids[:length], [-1.0] * length, version)
 

@@ -8,18 +8,18 @@ import faulthandler
 import os
 import sys
 from contextlib import closing
+from itertools import repeat
 from pathlib import Path
 
 import jax
 import numpy as np
-from random_models import SMALL, as_batch, flat, random_episodes, random_learner
+from random_models import SMALL, SMALL_SHAPES, as_batch, flat, random_episodes, random_learner
 
 from mtrl_jax.model import hosts
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.records import Sampling
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.sampling import decoder
-from mtrl_jax.sampling.rounds import Tier
 from mtrl_jax.sampling.sampler import BatchingSampler
 
 
@@ -33,12 +33,12 @@ def exercise(placement):
         turns = (sampler.generate([1, 2, n], Sampling(5), n, episode=n) for n in range(8))
         return [sample.logprobs for sample in await asyncio.gather(*turns)]
 
-    with closing(BatchingSampler(SMALL, (), 256, placement)) as sampler:
+    with closing(BatchingSampler(SMALL, (), 256, placement, 4)) as sampler:
         sampler.start(learner.policy.weights)
         logprobs = asyncio.run(speak(sampler))
         if placement.lanes > 1:
             load_in_all_lanes_at_once(sampler, learner.policy.weights)
-    assert all(each.tokens_computed for each in sampler.decoders)
+    assert all(each.counts["computed"] for each in sampler.decoders)
     learner.step(batch, updates=2, scale=0.01, max_kl=0.01)
     return learner, flat(gradient), np.array(logprobs)
 
@@ -49,16 +49,15 @@ def load_in_all_lanes_at_once(sampler, weights):
     sys.setswitchinterval(1e-6)
     try:
         for version in range(200):
-            sampler.start(jax.tree.map(np.array, weights), version)
+            sampler.publish(jax.tree.map(np.array, weights), version)
+            list(sampler._worker.map(sampler._step, range(len(sampler.decoders)), repeat([])))
     finally:
         sys.setswitchinterval(interval)
 
 
 def few_shapes(set_attribute):
-    shapes = decoder.Shapes((16,), [Tier(8, 2, [(1, 64)]), Tier(1, 1, [(8, 32)])])
-    set_attribute(decoder, "CPU_SHAPES", shapes)
-    set_attribute(decoder, "ACCELERATOR_SHAPES", shapes)
-    set_attribute(decoder, "DRAW_SIZES", (16,))
+    set_attribute(decoder, "CPU_SHAPES", SMALL_SHAPES["cpu"])
+    set_attribute(decoder, "ACCELERATOR_SHAPES", SMALL_SHAPES["accelerator"])
 
 
 if __name__ == "__main__":

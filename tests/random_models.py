@@ -14,13 +14,19 @@ from safetensors.numpy import save_file
 
 from mtrl_jax import Batch, Learner, Policy
 from mtrl_jax.algorithms.optimizer import adam
-from mtrl_jax.model.config import Attention, read_config
+from mtrl_jax.algorithms.packing import pack
+from mtrl_jax.model.config import read_config
 from mtrl_jax.model.loading import Model
 from mtrl_jax.model.placement import Placement
-from mtrl_jax.model.transformer import forward, initial_weights, output_embedding
+from mtrl_jax.model.reference import reference_logits
+from mtrl_jax.model.transformer import initial_weights, split_trainable
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Sample
+from mtrl_jax.sampling.shapes import ACCELERATOR_SHAPES, CPU_SHAPES
 from mtrl_jax.settings import OptimizerSettings
+from mtrl_jax.training.passes import Move
+from mtrl_jax.training.prefix_stack import read_top
+from mtrl_jax.training.rows import empty_totals, pad_targets
 
 REFERENCE = Path(__file__).parent / "reference"
 LONGEST = 256
@@ -34,6 +40,13 @@ SHAPE = {
     "max_position_embeddings": 2048,
 }
 SMALL = replace(read_config(SHAPE | {"model_type": "llama"}), lora_rank=2, lora_alpha=4)
+_ONE_SIZE = {"token_counts": (64,), "logit_counts": (64,), "draw_counts": (256,), "page_size": 8}
+SMALL_SHAPES = {
+    "cpu": replace(CPU_SHAPES, **_ONE_SIZE, tile_queries=16, block_pages=8, chunk_tokens=16),
+    "accelerator": replace(
+        ACCELERATOR_SHAPES, **_ONE_SIZE, tile_queries=32, chunk_tokens=16, steps=4, fewest_blocks=8
+    ),
+}
 # Between them the first two have every mechanism that the sampler and the learner deal with.
 FAMILIES = ["gpt_oss", "qwen3_5_moe"] + [
     pytest.param(name, marks=pytest.mark.slow)
@@ -100,46 +113,6 @@ def reference_config(name):
     return replace(config, lora_rank=2, lora_alpha=4)
 
 
-def textbook_attention(mixer, queries, kv, sinks):
-    keys, values = jnp.repeat(kv, mixer.heads // mixer.kv_heads, axis=2).swapaxes(0, 1)
-    distances = np.arange(len(keys))[:, None] - np.arange(len(keys))
-    visible = (distances >= 0) & (distances < (mixer.sliding_window or len(keys)))
-    scores = jnp.where(visible, jnp.einsum("qhd,khd->hqk", queries, keys), -1e30)
-    if sinks is not None:
-        scores = jnp.dstack([scores, sinks[:, None] * jnp.ones(len(keys))])
-    return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores)[..., : len(keys)], values)
-
-
-def textbook_recurrence(mixer, qkv, strengths, log_decays, kernel):
-    def step(state, token):
-        (recent, memory), (own, strength, log_decay) = state, token
-        recent = jnp.vstack([recent[1:], own])
-        mixed, width = jax.nn.silu((recent * kernel.T).sum(0)), mixer.key_heads * mixer.key_size
-        pair = mixed[: 2 * width].reshape(2, mixer.key_heads, -1)
-        pair /= jnp.sqrt((pair**2).sum(-1, keepdims=True) + 1e-6)
-        query, key = pair.repeat(mixer.value_heads // mixer.key_heads, axis=1)[..., None]
-        memory *= jnp.exp(log_decay)[:, None, None]
-        error = mixed[2 * width :].reshape(mixer.value_heads, -1) - (key * memory).sum(1)
-        memory += key * (strength[:, None] * error)[:, None]
-        return (recent, memory), (query * memory).sum(1) / mixer.key_size**0.5
-
-    memory = jnp.zeros((mixer.value_heads, mixer.key_size, mixer.value_size))
-    return jax.lax.scan(step, (jnp.zeros(kernel.T.shape), memory), (qkv, strengths, log_decays))[1]
-
-
-@jax.default_matmul_precision("highest")
-def plain_logits(config, weights, tokens):
-    """One causal sequence through the textbook formulas: what the fast paths must equal."""
-
-    def mix(mixer, inputs, *_):
-        textbook = textbook_attention if isinstance(mixer, Attention) else textbook_recurrence
-        return textbook(mixer, *inputs), None
-
-    hidden, _ = forward(config, weights, tokens, jnp.arange(len(tokens)), mix)
-    logits = (hidden @ output_embedding(config, weights).T)[:, : config.token_count]
-    return config.logit_cap * jnp.tanh(logits / config.logit_cap) if config.logit_cap else logits
-
-
 def random_episodes(seed, vocabulary=48, longest_prefix=150):
     """Episodes that share a prefix and tasks, sometimes coincide, and sometimes branch."""
     rng = np.random.default_rng(seed)
@@ -176,8 +149,19 @@ def random_policy(config=SMALL, row_length=64, placement=None, salt="", temperat
     model = Model(None, None, config, None, 2048, 256, placement or Placement.local())
     recipe = Recipe(micro_batch_tokens=row_length, temperature=temperature)
     policy = Policy.of(model, recipe, random_weights(config, salt))
-    policy.passes.trunk_capacity, policy.passes.lengths = LONGEST, [row_length]
+    policy.passes.smallest_prefix, policy.passes.lengths = LONGEST, [row_length]
     return policy
+
+
+def gradient_inputs(policy, batch):
+    """What the learner's program is given for the batch's first row."""
+    passes, rows = policy.passes, pack(batch.sequences, policy.passes.row_length)
+    move = Move(False, rows[:1], passes.row_length, passes.smallest_prefix)
+    row, place, prefix = passes._inputs(move, passes._empty_stack([rows], passes._kv_dtype))
+    from_beneath = read_top(passes._empty_stack([rows], "float32"), place)
+    targets, zero = pad_targets(rows[0], move.length, batch.tokens), np.float32(0)
+    totals = empty_totals(policy.trainable, zero)
+    return *split_trainable(policy.weights), zero + 1, row, targets, prefix, from_beneath, totals
 
 
 def random_learner(*model, optimizer=None, reference=None, **options):
@@ -187,7 +171,7 @@ def random_learner(*model, optimizer=None, reference=None, **options):
 
 @partial(jax.jit, static_argnums=0)
 def _plain_scores(config, weights, tokens, temperature):
-    logprobs = jax.nn.log_softmax(plain_logits(config, weights, tokens) / temperature)
+    logprobs = jax.nn.log_softmax(reference_logits(config, weights, tokens) / temperature)
     chosen = logprobs[np.arange(LONGEST), jnp.roll(tokens, -1)]
     return jnp.stack([chosen, -(jnp.exp(logprobs) * logprobs).sum(-1)])
 

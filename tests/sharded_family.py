@@ -23,7 +23,7 @@ TOKENS = [(7 * index * index + 3) % 251 for index in range(100)]
 def open_policy(folder, rank, **keys):
     sizes = {"micro_batch_tokens": 64, "max_sequence_length": 256, "compute_dtype": "float32"}
     policy = load_policy(folder, lora_rank=rank, **sizes, **keys)
-    policy.passes.lengths, policy.passes.trunk_capacity = [64], 128
+    policy.passes.lengths, policy.passes.smallest_prefix = [64], 128
     return policy
 
 
@@ -39,7 +39,9 @@ if __name__ == "__main__":
     for path, array in flatten_dict(policy.weights["params"]).items():
         if "experts" in path:
             assert array.addressable_data(0).shape[1] * 4 == array.shape[1]
-    with closing(BatchingSampler(policy.model.config, (), 256, policy.model.placement)) as sampler:
+    with closing(
+        BatchingSampler(policy.model.config, (), 256, policy.model.placement, 4)
+    ) as sampler:
         sampler.start(policy.weights)
         samples = asyncio.run(speak(sampler))
     batch = Batch.of_samples([[sample] for sample in samples])

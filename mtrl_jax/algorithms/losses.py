@@ -85,7 +85,8 @@ def gspo(
     staleness = ratio(tokens.old_logprobs, tokens.sampling_logprobs).clip(max=MAX_STALENESS_WEIGHT)
     losses = staleness * _clipped_objective(ratios, tokens.advantages, clip_low, clip_high)
     is_clipped = (of_episode < clip_low) | (of_episode > clip_high)
-    return tokens.episode_mean(losses).mean(), {"clip_frac": is_clipped.mean()}
+    clip_frac = is_clipped.mean(where=tokens.episode < tokens.episodes)  # the rest is padding
+    return tokens.episode_mean(losses).mean(), {"clip_frac": clip_frac}
 
 
 _BUILT_IN: list[Loss] = [importance_sampling, ppo, cispo, gspo, cross_entropy]

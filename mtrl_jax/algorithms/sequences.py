@@ -14,8 +14,7 @@ def extend_turns(samples: Sequence[Sample]) -> list[list[int]]:
     for index, sample in enumerate(samples):
         for chain in reversed(chains):
             last = samples[chain[-1]]
-            history = [*last.prompt_ids, *last.ids]
-            if list(sample.prompt_ids[: len(history)]) == history:
+            if sample.continuing(last).kept == last.prompt_length + len(last.ids):
                 chain.append(index)
                 break
         else:
@@ -30,7 +29,7 @@ def training_sequences(episodes: Sequence[Sequence[Sample]]) -> list[TrainingSeq
         targets = []
         for sample in samples:
             offsets = np.arange(len(sample.ids), dtype=np.int32)
-            sources = offsets + len(sample.prompt_ids) - 1
+            sources = offsets + sample.prompt_length - 1
             targets.append(Targets(sources, np.array(sample.ids, np.int32), count + offsets))
             count += len(sample.ids)
         for chain in extend_turns(samples):
@@ -38,6 +37,18 @@ def training_sequences(episodes: Sequence[Sequence[Sample]]) -> list[TrainingSeq
             tokens = np.array([*last.prompt_ids, *last.ids[:-1]], np.int32)
             sequences.append(TrainingSequence(tokens, Targets.join([targets[i] for i in chain])))
     return sequences
+
+
+def cut_to_needed(
+    sequences: Sequence[TrainingSequence], needed: np.ndarray
+) -> list[TrainingSequence]:
+    """Each sequence up to its last needed target, if it has any. `needed` is by target number."""
+    cut = []
+    for sequence in sequences:
+        if len(sources := sequence.targets.source[needed[sequence.targets.number]]):
+            stop = sources[-1] + 1
+            cut.append(TrainingSequence(sequence.tokens[:stop], sequence.targets_between(0, stop)))
+    return cut
 
 
 def count_tokens(sequences: Sequence[TrainingSequence]) -> int:

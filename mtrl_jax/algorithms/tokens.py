@@ -67,6 +67,12 @@ class Tokens(struct.PyTreeNode):
             episodes=int(episode.max(initial=-1)) + 1,
         )
 
+    def padded(self, length: int) -> Self:
+        """With tokens of weight 0 added, which belong to no episode."""
+        extra = 0, length - len(self.episode)
+        tokens = jax.tree.map(lambda values: np.pad(values, extra), self)
+        return tokens.replace(episode=np.pad(self.episode, extra, constant_values=self.episodes))
+
     def episode_sum(self, values: Array) -> Array:
         """[tokens] -> [episodes]. Index the result by `episode` to give each token its own."""
         chex.assert_equal_shape([values, self.episode])

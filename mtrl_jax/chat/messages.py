@@ -1,11 +1,11 @@
 """OpenAI-format messages in one canonical shape, whatever a client or a file wrote."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from mtrl_jax.errors import UserError
-from mtrl_jax.records import Message, ToolSchema
+from mtrl_jax.records import Message, ToolSchema, shared_length
 
 INVALID_CALL = "invalid_tool_call"
 """The name given to a call that did not parse. Its arguments hold the text that was written."""
@@ -42,12 +42,15 @@ def reply_key(message: Message) -> Hashable:
     return message["content"].strip(), calls
 
 
-def clean_messages(messages: Any) -> list[Message]:
-    """Copies in which `content` is a string, and so are a tool call's `arguments`."""
+def clean_messages(messages: Any, known: Sequence[Message] = ()) -> list[Message]:
+    """Copies in which `content` is a string, and so are a tool call's `arguments`.
+
+    Where `messages` start as the clean ones in `known` do, those stand for them.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError("messages should be a list with at least one message.")
-    cleaned = []
-    for index, message in enumerate(messages):
+    cleaned = list(known[: shared_length(known, messages)])
+    for index, message in enumerate(messages[len(cleaned) :], len(cleaned)):
         try:
             cleaned.append(_clean_message(message))
         except UserError as error:

@@ -49,6 +49,13 @@ class ReplyReader:
         return self._split(self._text(ids))[1]
 
     def meets_stop(self, ids: Sequence[int]) -> bool:
+        """`has_stop`, for a reply that had none before its last token. It reads only the end."""
+        # A token holds at least one byte. One more lets a tokenizer drop a leading space.
+        reach = 1 + max((len(text.encode(errors="replace")) for text in self.stop), default=0)
+        ending = self.tokens.decode(ids[-reach:])
+        return any(text in ending for text in self.stop) and self.has_stop(ids)
+
+    def has_stop(self, ids: Sequence[int]) -> bool:
         return bool(self.stop) and any(map(self.body(ids).__contains__, self.stop))
 
     def thinks(self, ids: Sequence[int]) -> bool:

@@ -80,6 +80,7 @@ def train(
             hosts.gather("the folder is ready")
         with Journal(plan.recipe, run, display) as journal:
             reinforce(plan, *start_learner(plan, journal), journal, on_step)
+            journal.flush()
             return _result(journal)
 
 

@@ -26,7 +26,7 @@ class Visibility(NamedTuple):
     first: Any  # [blocks, block]
     end: Any  # [blocks, block]; 0 is padding
     visits: Any  # [tiles, blocks]: the blocks that a tile needs come first
-    visit_count: Any  # [tiles]
+    visit_count: Any  # [tiles]; None to visit every block
     position: Any = None  # [tiles, tile]; only under a sliding window
     expiry: Any = None  # [blocks, block]
 
@@ -37,6 +37,41 @@ class Attending(NamedTuple):
     queries: Array  # [tokens, heads, size], already scaled
     kv: Array  # [tokens, 2, kv_heads, size]
     sinks: Array | None  # [heads]: the score of one more key, whose value is 0
+
+
+HEAD_AXES = Attending._make([1, 2, 0])
+
+
+class Partial(NamedTuple):
+    """Attention to some of the keys."""
+
+    outputs: Array  # [..., size]
+    log_sums: Array  # [...]: the log of the sum of exp(score) over those keys; MASKED for none
+
+
+def join(first: Partial, second: Partial) -> Partial:
+    """Attention to the keys of both."""
+    log_sums = jnp.logaddexp(first.log_sums, second.log_sums)
+    outputs = jnp.exp(first.log_sums - log_sums)[..., None] * first.outputs
+    outputs += jnp.exp(second.log_sums - log_sums)[..., None] * second.outputs
+    return Partial(outputs, log_sums)
+
+
+def attend_masked(
+    queries: Array, keys: Array, values: Array, visible: Array, dtype: str
+) -> Partial:
+    """By plain products. Arrays are [batch, heads, tokens, size]; `visible` has no heads."""
+    batch, heads, count, _ = queries.shape
+    queries, keys, values = (jax.lax.collapse(x, 0, 2) for x in (queries, keys, values))
+    scores = product("hqd,hkd->hqk", queries, keys, dtype).reshape(batch, heads, count, -1)
+    scores = jax.lax.collapse(jnp.where(visible[:, None], scores, MASKED), 0, 2)
+    # A peak above MASKED gives masked keys no weight even for a query that sees none.
+    peaks = jnp.maximum(scores.max(-1, keepdims=True), MASKED / 2)
+    weights = jnp.exp(scores - peaks)
+    totals = jnp.maximum(weights.sum(-1, keepdims=True), 1)
+    outputs = product("hqk,hkd->hqd", weights, values, dtype) / totals
+    log_sums = peaks + jnp.log(totals)
+    return Partial(outputs.reshape(batch, heads, count, -1), log_sums.reshape(batch, heads, count))
 
 
 class Queries(NamedTuple):
@@ -94,7 +129,7 @@ def _attend_forward(inputs: Attending, view: Visibility, dtype: str) -> tuple[Ar
         start = jnp.zeros(tile.shape), zeros + MASKED / 2, zeros
         if sinks is not None:
             start = start[0], _by_query(sinks, tile.shape), zeros + 1
-        output, peak, total = jax.lax.fori_loop(0, visit_count, visit, start)
+        output, peak, total = _visit_blocks(visits, visit_count, visit, start)
         total = jnp.where(total == 0, 1.0, total)
         return output / total, peak + jnp.log(total)
 
@@ -127,7 +162,7 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Attendin
             d_block = gradients[0][block] + jnp.stack([d_keys, d_values])
             return gradients[0].at[block].set(d_block), gradients[1] + d_tile
 
-        return jax.lax.fori_loop(0, visit_count, visit, (blocks_gradient, jnp.zeros(tile.shape)))
+        return _visit_blocks(visits, visit_count, visit, (blocks_gradient, jnp.zeros(tile.shape)))
 
     baselines = (cotangent * outputs).sum(-1, keepdims=True)
     tiled = [
@@ -145,6 +180,10 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Attendin
 
 
 attend.defvjp(_attend_forward, _attend_backward)
+
+
+def _visit_blocks(visits: Array, count: Array | None, visit: Any, start: Any) -> Any:
+    return jax.lax.fori_loop(0, len(visits) if count is None else count, visit, start)
 
 
 def _by_tile(view: Visibility) -> tuple[Any, ...]:

@@ -94,6 +94,16 @@ class ModelConfig:
     lora_rank: int = 0
     lora_alpha: float = 0.0
     remat: bool = False
+    cudnn_head_size: int = 0
+    """Attention with heads up to this size runs in cuDNN. 0 leaves all of it to XLA."""
+    has_hopper_kernel: bool = False
+    """Whether frozen experts may run in the kernel of hopper.py."""
+
+    @property
+    def mixers(self) -> list[Mixer]:
+        """Each layer's, in order."""
+        by_layer = {layer: stack.mixer for stack in self.stacks for layer in stack.layers}
+        return [by_layer[layer] for layer in sorted(by_layer)]
 
     @property
     def layers(self) -> int:

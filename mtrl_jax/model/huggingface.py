@@ -17,6 +17,7 @@ from mtrl_jax.io.files import read_json_object
 from mtrl_jax.model.config import ModelConfig, read_config
 from mtrl_jax.model.families import ATTENTION, FUSED_MLP, MLP, RECURRENT_INPUTS
 from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.precision import storage_dtype
 from mtrl_jax.model.tensor_files import NamedTensors, Readers, open_tensors, save_tensors
 from mtrl_jax.model.transformer import Weights, initial_weights
 
@@ -91,7 +92,7 @@ def param_shapes(config: ModelConfig, frozen: bool) -> dict[WeightPath, jax.Shap
         if path[0] in _EMBEDDINGS:
             shapes[path] = shape.update(dtype=jnp.bfloat16)
         elif path[-1].endswith("_proj") or (path[-1] == "weight" and path[-2] in _MATRICES):
-            shapes[path] = shape.update(dtype=jnp.uint16)
+            shapes[path] = shape.update(dtype=storage_dtype(config.dtype))
     return shapes
 
 

@@ -88,8 +88,13 @@ class Mixture(nn.Module):
         shapes = {"gate_up_proj": (2 * experts.width, width), "down_proj": (width, experts.width)}
         if experts.clamp:
             shapes |= {f"{name}_bias": shape[:1] for name, shape in shapes.items()}  # type: ignore
-        own = {name: self.param(name, NORMAL, (experts.count, *shapes[name])) for name in shapes}
-        bank = frozen or Bank({name: own[name][None] for name in own}, 0)
+        bank = frozen or Bank(
+            {
+                name: self.param(name, NORMAL, (experts.count, *shapes[name]))[None]
+                for name in shapes
+            },
+            layer=0,
+        )
         return mix_experts(self.config, bank, x, *route(experts, scores))
 
 

@@ -67,6 +67,8 @@ class Model:
             lora_alpha=settings.lora_alpha,
             remat=activations > REMAT_ABOVE_BYTES,
         )
+        if settings.kernels == "auto":
+            config = with_gpu_kernels(config, runtime.cuda_capability())
         cache_tokens = settings.kv_cache_tokens or max(window, _affordable_cache_tokens(config))
         if cache_tokens < window:
             raise UserError(f"kv_cache_tokens should be at least max_sequence_length ({window}).")
@@ -92,6 +94,17 @@ def _can_write_ids_from(chat: ChatFormat, first: int) -> bool:
     return any(
         not (token := added.get(number)) or not token.special or token.content in template
         for number in range(first, chat.token_count)
+    )
+
+
+def with_gpu_kernels(config: ModelConfig, capability: float) -> ModelConfig:
+    """For an NVIDIA GPU of that compute capability: 8 is Ampere, and 9 is Hopper."""
+    if config.dtype != "bfloat16" or capability < 8:
+        return config
+    return replace(
+        config,
+        cudnn_head_size=256 if capability >= 9 else 128,
+        has_hopper_kernel=capability == 9 and config.lora_rank > 0,
     )
 
 

@@ -21,9 +21,9 @@ AXIS = "devices"
 _SPLITS_OUTPUTS = QKV | RECURRENT_INPUTS | {"gate_proj", "up_proj", "input_linear"}
 _SPLITS_OUTPUTS |= {"embed_tokens", "lm_head"}
 _SPLITS_INPUTS = {"o_proj", "out_proj", "down_proj", "output_linear"}
-_HEADS_AXES = {"kv": -2, "memory": -3, "keys": -2, "values": -2, "by_head": -3}
-"""Of what layers keep about earlier tokens, and what passes between the sampler's stages."""
-SMALL_SHARE = 0.1
+_HEADS_AXES = {"kv": -2, "memory": -3, "keys": -3, "values": -3}
+"""Of what layers keep about earlier tokens."""
+SMALL_SHARE = 0.3
 """Of the devices' memory."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
 
@@ -100,7 +100,7 @@ class Placement:
 
         def entry(stack: Any, number: int) -> tuple[Any, Any]:
             if self.on_cpu and len(self.devices) == 1:
-                views = jax.tree.map_with_path(partial(_view_of_entry, number), stack)
+                views = jax.tree.map(partial(_view_of_entry, number), stack)
                 return jax.device_put((views, np.int32(0)), self.sharding((), ()))
             if size <= SMALL_SHARE * self.memory:
                 return self.jit(_one_entry)(stack, np.int32(number)), self.put(np.int32(0))
@@ -152,6 +152,24 @@ class Placement:
         return jax.tree.map(_reassemble, summed, self.shardings(tree))
 
 
+def by_heads(attend: Callable[..., Any], kv_heads: int, in_axes: Any, out_axes: Any) -> Any:
+    """`attend`, which each device of a sharded model runs on its own heads.
+
+    The axes are those of the heads in each argument and result, or None where there are none.
+    """
+    devices = jax.sharding.get_abstract_mesh().shape.get(AXIS, 1)
+    if devices == 1:
+        return attend
+
+    def spec(axis: int | None) -> PartitionSpec:
+        if axis is None or kv_heads % devices:
+            return PartitionSpec()
+        return PartitionSpec(*[None] * axis, AXIS)
+
+    in_specs, out_specs = jax.tree.map(spec, (in_axes, out_axes), is_leaf=lambda x: x is None)
+    return jax.shard_map(attend, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
 def as_global(tree: Any) -> Any:
     """Arrays of which every host has a copy, as arrays that span the hosts. Nothing is moved."""
     return tree if jax.process_count() == 1 else jax.tree.map(_on_all_hosts, tree)
@@ -167,11 +185,10 @@ def _split_axis(names: set[Any], rank: int) -> int | None:
     return -1 if names & _SPLITS_INPUTS and not names & {"B", "bias"} else None
 
 
-def _view_of_entry(number: int, path: Any, stack: jax.Array) -> np.ndarray:
+def _view_of_entry(number: int, stack: jax.Array) -> np.ndarray:
     view = np.asarray(stack)[number : number + 1]
-    # A program would copy stored bits to read them as bfloat16. Only experts are sliced further.
-    is_whole = view.dtype == np.uint16 and "experts" not in jax.tree_util.keystr(path)
-    return view.view(jax.numpy.bfloat16) if is_whole else view
+    # A program would copy stored bits to read them as bfloat16.
+    return view.view(jax.numpy.bfloat16) if view.dtype == np.uint16 else view
 
 
 def _one_entry(stack: Any, number: jax.Array) -> Any:

@@ -93,6 +93,8 @@ def _unit_heads(mixer: Recurrence, flat: Array) -> Array:
     """[value_heads, tokens, key_size], each of length 1."""
     heads = flat.reshape(len(flat), mixer.key_heads, -1).swapaxes(0, 1)
     heads *= jax.lax.rsqrt((heads * heads).sum(-1, keepdims=True) + 1e-6)
+    # XLA 0.11.2 fuses this norm into a GPU kernel that is wrong for some head sizes.
+    heads = jax.lax.optimization_barrier(heads)
     return heads.repeat(mixer.value_heads // mixer.key_heads, axis=0)
 
 

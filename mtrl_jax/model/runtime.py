@@ -37,6 +37,12 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def cuda_capability() -> float:
+    """The compute capability of an NVIDIA GPU, such as 9.0 for an H100. 0 for other devices."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else 0
+
+
 def fastest_dtype() -> str:
     """bfloat16 where the hardware multiplies in it."""
     if not on_cpu():

@@ -115,7 +115,11 @@ def initial_weights(config: ModelConfig, key: Array) -> Weights:
 
 
 def output_embedding(config: ModelConfig, weights: Weights) -> Array:
-    return weights["params"]["embed_tokens" if config.tied else "lm_head"]
+    return weights["params"][output_name(config)]
+
+
+def output_name(config: ModelConfig) -> str:
+    return "embed_tokens" if config.tied else "lm_head"
 
 
 def split_trainable(weights: Weights) -> tuple[Weights, Weights]:

@@ -44,6 +44,8 @@ class Collector:
         self._on_tick, self._resources = on_tick, AsyncExitStack()
         self._draws, self._collections = mixture.draws(settings.seed, "train"), count()
         self._is_open = False
+        self.examples: Sequence[Group] = ()
+        """The episodes whose replies the sampler drafts from after the next `publish`."""
 
     def __enter__(self) -> Self:
         patience_s = self.settings.rollout_timeout + STALL_S
@@ -84,12 +86,16 @@ class Collector:
         placed = list(map(self._placed, tasks))
         groups = self.play(placed, group_size, sampling, "collect", next(self._collections))
         require_verdicts(self.settings, groups, "collect")
+        if not greedy:
+            self.examples = groups
         return groups
 
     def publish(self, policy: Versioned) -> None:
         """Sample from this policy from now on. Open episodes carry on."""
         assert self._sampler, "only a model of our own takes new weights"
         self._sampler.publish(policy.weights, policy.version)
+        episodes = [episode for group in self.examples for episode in group]
+        self._sampler.draft_from([sample for episode in episodes for sample in episode.samples])
 
     def play(
         self, tasks: Sequence[Task], size: int, sampling: Sampling, *purpose: int | str
@@ -103,6 +109,10 @@ class Collector:
     def usage(self) -> Counter[str]:
         """The tokens of all that it has played: `prefill`, `cached` and `sample`."""
         return Counter(getattr(self.runner.responder, "usage", {}))
+
+    @property
+    def sampler_counts(self) -> Counter[str]:
+        return Counter(self._sampler.counts if self._sampler else {})
 
     def _placed(self, task: Task) -> Task:
         if not isinstance(task, Task):

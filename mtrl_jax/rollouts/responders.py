@@ -18,6 +18,7 @@ from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError, UserError, describe
 from mtrl_jax.io.http_client import Endpoint, Refused
 from mtrl_jax.records import Message, Sampling, Task, ToolCall, ToolChoice, ToolSchema, Turn
+from mtrl_jax.rollouts.prompts import continued_prompt, excerpt, sampled_ids
 from mtrl_jax.sampling.protocol import Sampler
 
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -49,6 +50,8 @@ class ChatCall:
     submits: bool = False
     """Whether the answer is asked for through the `submit` tool."""
     choice: ToolChoice = ToolChoice()
+    has_same_tools: bool = False
+    """Whether the last of `earlier` was offered `tools` too."""
 
 
 Responder = Callable[[ChatCall], Awaitable[Turn]]
@@ -68,7 +71,8 @@ class ModelResponder:
     async def __call__(self, call: ChatCall) -> Turn:
         choice = call.choice
         forced = self.chat.start_of_call(choice.name, call.messages) if choice.required else []
-        prompt = await self._encode(call) + forced
+        last = call.earlier[-1] if call.earlier else None
+        prompt = await self._prompt(call, last) + forced
         if len(prompt) >= self.window:
             raise ContextFull(
                 f"The prompt has {len(prompt)} tokens, and max_sequence_length is {self.window}."
@@ -80,12 +84,13 @@ class ModelResponder:
         def watch(ids: Sequence[int]) -> bool:
             if call.on_text:
                 call.on_text(reader.settled([*forced, *ids]))
-            return reader.meets_stop([*forced, *ids])
+            return reader.meets_stop([*forced, *ids] if forced else ids)
 
-        seed = derive_seed(call.seed, call.number)
+        seed, sampling = derive_seed(call.seed, call.number), replace(call.sampling, max_tokens=cap)
+        watcher = watch if call.on_text or reader.stop else None
         try:
             sample = await self.sampler.generate(
-                prompt, replace(call.sampling, max_tokens=cap), seed, watch, call.seed, call.number
+                prompt, sampling, seed, watcher, call.seed, call.number
             )
         except Exception as error:  # ours, so that it is not held against the policy
             raise RunError(f"The sampler failed. {describe(error)}") from error
@@ -96,18 +101,36 @@ class ModelResponder:
             del reply.get("tool_calls", [])[1:]
         for index, requested in enumerate(reply.get("tool_calls", ())):
             requested["id"] = f"call_{derive_seed(seed, index):x}"
-        truncated = sample.ids[-1] not in self.chat.stop_ids and not reader.meets_stop(whole)
+        truncated = sample.ids[-1] not in self.chat.stop_ids and not reader.has_stop(whole)
         counts = [len(prompt), len(sample.ids)]
+        sample = replace(sample, prompt_ids=sample.continuing(last.sample if last else None))
         return Turn(call.messages, reply, truncated, sample, counts, forced_ids=forced)
 
-    async def _encode(self, call: ChatCall) -> list[int]:
-        characters = len(json.dumps([call.messages, call.tools], ensure_ascii=False, default=str))
+    async def _prompt(self, call: ChatCall, last: Turn | None) -> list[int]:
+        """Renders only the ends of a long conversation, where that gives the same ids."""
+        if last and call.has_same_tools and (parts := excerpt(call.messages, last)):
+            sampled = sampled_ids(parts.before, call.earlier[-2:-1])
+            with_reply = sampled | {len(parts.before): last.reply_ids}
+            before = await self._encode(parts.before, call.tools, sampled)
+            after = await self._encode(parts.after, call.tools, with_reply)
+            if prompt := continued_prompt(last, before, after):
+                return prompt
+        return await self._encode(
+            call.messages, call.tools, sampled_ids(call.messages, call.earlier)
+        )
+
+    async def _encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema],
+        sampled: Mapping[int, Sequence[int]],
+    ) -> list[int]:
+        characters = len(json.dumps([messages, tools], ensure_ascii=False, default=str))
         if characters > MAX_CHARACTERS_PER_TOKEN * self.window:
             raise ContextFull(f"The prompt is far longer than max_sequence_length ({self.window}).")
-        asked = call.messages, call.tools, _sampled_ids(call)
         if characters > LONG_PROMPT_CHARACTERS:
-            return await asyncio.to_thread(self.chat.encode_prompt, *asked)
-        return self.chat.encode_prompt(*asked)
+            return await asyncio.to_thread(self.chat.encode_prompt, messages, tools, sampled)
+        return self.chat.encode_prompt(messages, tools, sampled)
 
 
 class EndpointResponder:
@@ -177,17 +200,6 @@ def scripted_responder(script_for: Callable[[Task], Script]) -> Responder:
         return Turn(call.messages, _as_message(action, f"call_{len(heard)}"))
 
     return reply
-
-
-def _sampled_ids(call: ChatCall) -> dict[int, Sequence[int]]:
-    """For each assistant message that we wrote ourselves, the ids that it was sampled as."""
-    written: dict[Any, Sequence[int]] = {}
-    for turn in call.earlier:
-        if turn.sample:
-            key = reply_key(turn.reply)
-            written[key] = written[len(turn.messages), key] = [*turn.forced_ids, *turn.sample.ids]
-    replies = {i: reply_key(m) for i, m in enumerate(call.messages) if m["role"] == "assistant"}
-    return {i: written.get((i, key), written[key]) for i, key in replies.items() if key in written}
 
 
 def _parsed(message: Message) -> Any:

@@ -25,10 +25,11 @@ from mtrl_jax.records import (
     ToolResult,
     ToolSchema,
     Turn,
+    shared_length,
 )
 from mtrl_jax.redaction import hide_secrets
-from mtrl_jax.rollouts.responders import ChatCall, ContextFull, OnText, Responder
-from mtrl_jax.rollouts.side_calls import final_turn
+from mtrl_jax.rollouts.responders import ChatCall, ContextFull, ModelResponder, OnText, Responder
+from mtrl_jax.rollouts.side_calls import added_messages, final_turn
 
 UNKNOWN_TOOL = "No tool is named"
 JSON_ADVICE = "A tool call is one JSON object with a name and its arguments."
@@ -69,6 +70,14 @@ class Rollout:
         self._ending: Ending = "finished"
         self._calls = self._open_calls = 0
         self._submits = self._reminded = False
+        self._last_tools: list[ToolSchema] = []
+        self._seconds, self._counted_until = 0.0, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Its age, without the time that it waited for our sampler, which others share."""
+        is_waiting = self._open_calls and isinstance(self.responder, ModelResponder)
+        return self._seconds + (0 if is_waiting else time.monotonic() - self._counted_until)
 
     @property
     def is_over(self) -> bool:
@@ -156,7 +165,9 @@ class Rollout:
         # Temperature and top-p stay the job's, or the learner's ratio would not start at 1.
         cap = min(max_tokens or self.sampling.max_tokens, self.sampling.max_tokens)
         sampling = replace(self.sampling, max_tokens=cap, stop=stop)
-        asked = list(map(_without_secrets, clean_messages(messages))), clean_tools(tools), sampling
+        messages, tools = self._cleaned(messages), clean_tools(tools)
+        has_same_tools = tools == self._last_tools
+        offered = self._last_tools if has_same_tools else copy.deepcopy(tools)
         if len(self.turns) + self._open_calls >= self._max_turns:
             self._ending = "turn_cap"
             raise EpisodeOver
@@ -164,7 +175,9 @@ class Rollout:
             self._ending = "wasted_calls"
             raise EpisodeOver
         request = ChatCall(
-            *asked,
+            messages,
+            tools,
+            sampling,
             self._seed,
             self._calls,
             self.turns,
@@ -172,9 +185,10 @@ class Rollout:
             on_text,
             self._submits,
             choice or ToolChoice(),
+            has_same_tools,
         )
         self._calls += 1
-        self._open_calls += 1
+        self._count_open_calls(+1)
         started = time.time()
         try:
             turn = await self.responder(request)
@@ -184,15 +198,27 @@ class Rollout:
                 raise
             raise EpisodeOver from None
         finally:
-            self._open_calls -= 1
+            self._count_open_calls(-1)
         self._ending = self._ending if self.turns else "finished"  # a shorter prompt did fit
         self.turns.append(replace(turn, started=started, ended=time.time()))
+        self._last_tools = offered
         return self.turns[-1]
 
     def episode(self) -> Episode:
         results = self.tool_results or _results_in(self.turns)
         final = final_turn(self.task, self.turns)
         return Episode(self.task, tuple(self.turns), tuple(results), self._ending, final_turn=final)
+
+    def _count_open_calls(self, change: int) -> None:
+        self._seconds, self._counted_until = self.seconds, time.monotonic()
+        self._open_calls += change
+
+    def _cleaned(self, messages: Any) -> list[Message]:
+        """Turns share the messages that they have in common, which are cleaned only once."""
+        known = self.turns[-1].messages if self.turns else []
+        cleaned = clean_messages(messages, known)
+        shared = shared_length(known, cleaned)
+        return [*known[:shared], *map(_without_secrets, cleaned[shared:])]
 
     def _has_wasted_too_many(self) -> bool:
         """A call is wasted if it fails, or repeats an earlier one and gets the same result."""
@@ -224,8 +250,7 @@ def _results_in(turns: Sequence[Turn]) -> Iterator[ToolResult]:
     """The calls of an agent that runs its own tools, as far as later prompts show them."""
     outputs = {
         message.get("tool_call_id"): (message["content"], turn.started)
-        for turn in reversed(turns)
-        for message in turn.messages
+        for turn, _, message in reversed(list(added_messages(turns)))
     }
     for index, turn in enumerate(turns):
         for requested in turn.reply.get("tool_calls", ()):

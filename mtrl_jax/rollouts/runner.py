@@ -31,6 +31,7 @@ from mtrl_jax.settings import RolloutSettings
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 TEARDOWN_S = 10.0
+SHORTEST_WAIT_S = 0.1
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 log = logging.getLogger(__name__)
@@ -125,7 +126,8 @@ class EpisodeRunner:
         work = asyncio.create_task(self._play(rollout, self.mixture.parts[rollout.task.env]))
         try:
             # Unlike a timeout, this returns on time even if the work ignores being cancelled.
-            await asyncio.wait([work], timeout=timeout)
+            while not work.done() and rollout.seconds < timeout:
+                await asyncio.wait([work], timeout=max(timeout - rollout.seconds, SHORTEST_WAIT_S))
             if not work.done():
                 cause = f"No verdict within rollout_timeout ({timeout:g} s)."
                 # A hung tool cannot be told from a policy that made it hang.

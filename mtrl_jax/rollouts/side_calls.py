@@ -1,10 +1,19 @@
 """Which of an agent's calls ends the task's own conversation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from mtrl_jax.chat.messages import reply_key
 from mtrl_jax.envs.answers import parse_answer
-from mtrl_jax.records import Task, Turn
+from mtrl_jax.records import Message, Task, Turn, shared_length
+
+
+def added_messages(turns: Sequence[Turn]) -> Iterator[tuple[Turn, int, Message]]:
+    """Each turn's messages, with their indices, from where they differ from the turn before."""
+    previous: Sequence[Message] = []
+    for turn in turns:
+        for index in range(shared_length(previous, turn.messages), len(turn.messages)):
+            yield turn, index, turn.messages[index]
+        previous = turn.messages
 
 
 def final_turn(task: Task, turns: Sequence[Turn]) -> int:
@@ -16,8 +25,7 @@ def final_turn(task: Task, turns: Sequence[Turn]) -> int:
         return -1
     continued = {
         (index, reply_key(message))
-        for turn in turns
-        for index, message in enumerate(turn.messages)
+        for _, index, message in added_messages(turns)
         if message["role"] == "assistant"
     }
 

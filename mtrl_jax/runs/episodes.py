@@ -14,6 +14,7 @@ from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import write_text
 from mtrl_jax.records import (
+    Continuation,
     Episode,
     Group,
     Reward,
@@ -77,10 +78,10 @@ def _warn_once(message: str) -> None:
 def _entry(episode: Episode, group: int) -> dict[str, Any]:
     turns = []
     for previous, turn in zip([None, *episode.turns], episode.turns, strict=False):
-        messages, ids = _history(previous)
-        stored = vars(turn) | {"messages": _difference(messages, turn.messages)}
+        stored = vars(turn) | {"messages": _difference(_history(previous), turn.messages)}
         if sample := turn.sample:
-            stored["sample"] = vars(sample) | {"prompt_ids": _difference(ids, sample.prompt_ids)}
+            _, kept, added = sample.continuing(previous.sample if previous else None)
+            stored["sample"] = vars(sample) | {"prompt_ids": {"kept": kept, "added": list(added)}}
         turns.append(stored)
     plain = ("task", "ending", "reward", "score", "error", "tool_results", "blame", "retried")
     fields = {name: to_json(getattr(episode, name)) for name in (*plain, "final_turn")}
@@ -90,10 +91,11 @@ def _entry(episode: Episode, group: int) -> dict[str, Any]:
 def _episode(entry: dict[str, Any]) -> Episode:
     turns: list[Turn] = []
     for stored in entry["turns"]:
-        messages, ids = _history(turns[-1] if turns else None)
+        previous = turns[-1] if turns else None
         if sample := stored["sample"]:
-            sample = Sample(**sample | {"prompt_ids": _extended(ids, sample["prompt_ids"])})
-        messages = _extended(messages, stored["messages"])
+            prompt = Continuation(previous.sample if previous else None, **sample["prompt_ids"])
+            sample = Sample(**sample | {"prompt_ids": prompt})
+        messages = _extended(_history(previous), stored["messages"])
         turns.append(Turn(**stored | {"messages": messages, "sample": sample}))
     was_left_out = entry["ending"] in ("failed", "timed_out")
     return Episode(
@@ -110,11 +112,8 @@ def _episode(entry: dict[str, Any]) -> Episode:
     )
 
 
-def _history(turn: Turn | None) -> tuple[list[Any], list[int]]:
-    if turn is None:
-        return [], []
-    ids = [*turn.sample.prompt_ids, *turn.sample.ids] if turn.sample else []
-    return [*turn.messages, turn.reply], ids
+def _history(turn: Turn | None) -> list[Any]:
+    return [*turn.messages, turn.reply] if turn else []
 
 
 def _difference(history: list[Any], items: Sequence[Any]) -> dict[str, Any]:

@@ -1,226 +1,217 @@
-"""One step of generation: the next token of many requests, with shared tokens computed once."""
+"""One pass of generation on one replica of the model: schedule, draft, launch, and accept."""
 
 import math
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Sequence
 
+import jax
 import numpy as np
-from jax import Array
 
-from mtrl_jax.algorithms.packing import pad
-from mtrl_jax.algorithms.prefix_tree import build_tree
 from mtrl_jax.errors import RunError
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.kept import TOKENS_PER_STATE
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights
-from mtrl_jax.records import Sampling
-from mtrl_jax.sampling.cached_model import CachedModel, NewTokens
-from mtrl_jax.sampling.prefix_cache import PrefixCache, tip
+from mtrl_jax.sampling.drafter import Drafter, Guess
+from mtrl_jax.sampling.forward import Draws, PassInputs
+from mtrl_jax.sampling.layout import lay_out_draws, lay_out_runs, lay_out_tokens
+from mtrl_jax.sampling.model_runner import ModelRunner
+from mtrl_jax.sampling.page_cache import PageCache
 from mtrl_jax.sampling.request import Request
-from mtrl_jax.sampling.rounds import Tier, blank_rounds, plan_rounds
-from mtrl_jax.sampling.stages import Draws
+from mtrl_jax.sampling.scheduler import Chunk, Scheduler
+from mtrl_jax.sampling.shapes import ACCELERATOR_SHAPES, CPU_SHAPES, Shapes, padded_size
 from mtrl_jax.sampling.state_cache import StateCache
 
-DRAW_SIZES = (8, 16, 32, 128)
-MAX_REQUESTS = DRAW_SIZES[-1]
 FEWEST_STATES = 33
-GRACE_STEPS = 16
-"""How long a prompt waits rather than evict a context whose episode may be calling a tool."""
-
-
-class Shapes(NamedTuple):
-    sizes: tuple[int, ...]
-    """The numbers of tokens that a step is padded to."""
-    tiers: Sequence[Tier]
-    side_by_side: int = 4
-    """How many single tokens a recurrent layer takes at once."""
-    chain: int = 32
-    """And how many tokens of one prompt."""
-
-
-# A CPU's rounds should stay in its cache, and an accelerator's should keep it busy.
-CPU_SHAPES = Shapes(
-    (8, 16, 32, 64, 128, 192, 256),
-    [
-        Tier(256, 160, [(1, 512), (1, 256)]),
-        Tier(64, 40, [(1, 512), (1, 128)]),
-        Tier(16, 4, [(1, 1024), (1, 512), (1, 128), (4, 128)]),
-        Tier(1, 1, [(16, 128), (16, 48), (2, 512)]),
-    ],
-)
-ACCELERATOR_SHAPES = Shapes(
-    (32, 128, 512, 2048),
-    [
-        Tier(128, 48, [(1, 1024), (16, 512), (4, 2048)]),
-        Tier(8, 2, [(16, 1024), (16, 128), (2, 4096)]),
-        Tier(1, 1, [(128, 256), (32, 1024), (32, 128), (4, 4096)]),
-    ],
-    side_by_side=32,
-    chain=256,
-)
+WORTH_A_LAUNCH = 0.5
+"""Drafts replace a launch of several steps if they promise this many more tokens a rollout."""
 
 
 class Decoder:
     def __init__(
         self,
         config: ModelConfig,
-        stop_ids: Collection[int],
         capacity: int,
         placement: Placement,
+        draft_tokens: int = 0,
         shapes: Shapes | None = None,
     ) -> None:
-        self.config, self.stop_ids = config, stop_ids
-        self.placement = placement
-        self._shapes = shapes or (CPU_SHAPES if placement.on_cpu else ACCELERATOR_SHAPES)
-        self.capacity, self._most_tokens = capacity, self._shapes.sizes[-1]
-        states = self.state_count = max(FEWEST_STATES, 1 + capacity // TOKENS_PER_STATE)
-        self.model = CachedModel(config, placement, capacity, states, self._most_tokens)
-        self.tokens_computed = 0
-        self._generation = self._version = 0
+        """Its cache holds `capacity` tokens."""
+        self.config, self.capacity = config, capacity
+        self.shapes = shapes or (CPU_SHAPES if placement.on_cpu else ACCELERATOR_SHAPES)
+        self.cache = PageCache(math.ceil(capacity / self.shapes.page_size), self.shapes.page_size)
+        self.state_count = max(FEWEST_STATES, 1 + capacity // TOKENS_PER_STATE)
+        self.runner = ModelRunner(
+            config, placement, self.shapes, self.cache.page_count, self.state_count
+        )
+        # A recurrent state cannot be taken back to where a draft or a reply turns out to end.
+        self._draft_tokens = 0 if config.is_recurrent else draft_tokens
+        self._steps = 1 if config.is_recurrent else self.shapes.steps
+        if self.shapes.page_readers:
+            self._draft_tokens = min(self._draft_tokens, self.shapes.page_readers - 1)
+        self.drafter = Drafter()
+        self.counts: Counter[str] = Counter()
+        """`computed` tokens, `sampled` tokens, and the `passes` in which each request drew any."""
+        self._version = 0
+        self._queued: jax.Array | None = None
         self._empty_caches()
 
     def load(self, weights: Weights, version: int) -> None:
         """Switch weights. The cache goes with the old ones; open requests are prefilled again."""
-        is_first, self._version = not self.model.pools, version
-        self.model.load(weights)
-        if is_first:
-            self._compile()
+        self._version = version
+        self.runner.load(weights)
         self._empty_caches()
-        self._generation += 1
+
+    def compile(self) -> None:
+        """Compile the usual shapes now, so that no step stalls on its first pass of a shape."""
+        shapes = self.shapes
+        passes = [self._lay_out([], size, 1) for size in shapes.token_counts]
+        if self._steps > 1:
+            sizes = [size for size in shapes.token_counts if size <= shapes.pass_cost]
+            passes += [self._lay_out([], size, self._steps) for size in sizes]
+        draws = [
+            Draws(
+                rows=np.zeros(logits, np.int32),
+                temperatures=np.ones(logits, np.float32),
+                top_ps=None,
+                distributions=np.zeros(count, np.int32),
+                uniforms=np.zeros((1, count, 2), np.float32),
+            )
+            for logits in shapes.logit_counts
+            for count in shapes.draw_counts
+            if count >= logits
+        ]
+        self.runner.compile(passes, draws)
 
     def step(self, requests: Sequence[Request]) -> None:
-        """Advance as many requests as fit in one step and in the pool, the first ones first."""
-        running, new, rows = self.plan(requests)
-        outputs = self.model.extend(new)
-        self.tokens_computed += len(rows)
-        if ready := [request for request in running if len(request.path) == len(request.tokens)]:
-            self._draw_next(ready, outputs, rows)
-        else:
-            outputs.block_until_ready()  # the sampler times its steps
+        """Advance as many requests as fit in one pass and in the cache, the first ones first."""
+        chunks = self._scheduler.schedule(requests)
+        # Attention reads a page once for neighbouring queries.
+        chunks.sort(key=lambda chunk: chunk.end.page.path.tobytes())
+        guesses = self._guess(chunks)
+        steps = self._reserve_steps(chunks, guesses, requests)
+        if steps == 1:
+            self._reserve_drafts(chunks, guesses, requests)
+        tokens = sum(len(chunk.tokens) + len(chunk.draft) for chunk in chunks)
+        self.counts["computed"] += tokens * steps
+        if states := self._scheduler.states:
+            tokens = sum(states.padded_length(len(chunk.tokens)) for chunk in chunks)
+        self.runner.grow_to(self.cache.pages_touched)
+        inputs, draws = self._lay_out(chunks, padded_size(tokens, self.shapes.token_counts), steps)
+        if not any(chunk.requests for chunk in chunks):
+            # Nothing is read back, so the host plans the next pass while this one runs.
+            queued = self.runner.launch(inputs, None)
+            self.wait()
+            self._queued = queued
+            return
+        drawn = jax.device_get(self.runner.launch(inputs, draws))
+        self._accept(chunks, guesses, drawn)
 
-    def plan(self, requests: Sequence[Request]) -> tuple[list[Request], NewTokens, dict[int, int]]:
-        """The requests that run next, the step's arrays, and each new slot's row in them."""
-        running, new_slots = self._admit(requests)
-        # By tokens, not slots: rounding must not depend on where things happen to be stored.
-        running.sort(key=lambda request: request.sort_key[: 4 * len(request.path)])
-        return running, *self._lay_out(running, new_slots)
+    def wait(self) -> None:
+        """Until the device has finished the latest pass."""
+        queued, self._queued = self._queued, None
+        jax.block_until_ready(queued)
 
-    def _admit(self, requests: Sequence[Request]) -> tuple[list[Request], dict[int, int]]:
-        """The requests that run now, and the token of each slot that they need computed."""
-        cache, states = self._cache, self._states
-        cache.tick()
-        running: list[Request] = []
-        new_slots: dict[int, int] = {}
-        # Each reply in progress keeps room for its next token, so that no prompt stalls it.
-        is_replying = [
-            own.pending == 1 and own.generation == self._generation
-            for own in requests[:MAX_REQUESTS]
-        ]
-        for index, request in enumerate(requests[:MAX_REQUESTS]):
-            room = self._most_tokens - len(new_slots)
-            room = max(room - sum(is_replying[index + 1 :]), min(room, is_replying[index]))
-            if not room and any(is_replying[index:]):
-                continue
-            if not room or (states and states.is_full):
-                break
-            known = self._cached_path(request)
-            cache.touch(known)
-            tokens = request.tokens[len(known) :]
-            if cache.free < len(tokens):
-                # All or nothing: part of a prompt would be evicted again by the requests ahead.
-                if cache.unused_for(GRACE_STEPS if index and len(tokens) > 1 else 1) < len(tokens):
-                    break
-                waiting = list(map(self._cached_path, requests[index + 1 :]))
-                evicted = cache.evict(len(tokens), waiting)
-                if states:
-                    states.forget(evicted)
-                self._generation += 1
-            if states:
-                known, tokens = states.next_run(request, known, requests[index + 1 :], room)
-            else:
-                tokens = tokens[:room]
-            slots = cache.insert(tip(known), tokens)
-            if not request.logprobs:
-                request.prefilled += sum(slot not in new_slots for slot in slots)
-            new_slots.update(zip(slots, tokens, strict=True))
-            request.path = np.append(known, np.array(slots, np.int32))
-            cache.touch(request.path)
-            if states:
-                states.place_run(tip(known), tokens[0], slots)
-            running.append(request)
-        for request in running:
-            request.generation = self._generation
-        return running, new_slots
-
-    def _cached_path(self, request: Request) -> np.ndarray:
-        known = request.path if request.generation == self._generation else request.path[:0]
-        # The last token is always computed, for its hidden state.
-        found = self._cache.match(tip(known), request.tokens[len(known) : -1])
-        return np.append(known, np.array(found, np.int32)) if found else known
-
-    def _lay_out(
-        self, running: Sequence[Request], new_slots: dict[int, int]
-    ) -> tuple[NewTokens, dict[int, int]]:
-        tree = build_tree([request.path for request in running])
-        nodes = np.flatnonzero(np.isin(tree.values, list(new_slots), kind="table")).astype(np.int32)
-        slots = tree.values[nodes].tolist()
-        size = next(size for size in self._shapes.sizes if size >= len(slots))
-        rows = {slot: row for row, slot in enumerate(slots)}
-        most, (_, tiers, *abreast) = self._most_tokens, self._shapes
-        new = NewTokens(
-            tokens=pad(np.array([new_slots[slot] for slot in slots], np.int32), size),
-            positions=pad(tree.depths[nodes], size),
-            slots=pad(tree.values[nodes], size, self.capacity),
-            rounds={
-                w: plan_rounds(tree, nodes, w, tiers, most) for w in self.config.sliding_windows
-            },
-            pieces=self._states.finish_step(rows, most, *abreast) if self._states else [],
-        )
-        return new, rows
-
-    def _draw_next(self, ready: list[Request], outputs: Array, rows: dict[int, int]) -> None:
-        keys = [(rows[tip(r.path)], r.sampling.temperature, r.sampling.top_p) for r in ready]
-        distinct = {key: index for index, key in enumerate(sorted(set(keys)))}
-        sources, temperatures, top_ps = np.array(list(distinct), np.float32).T
-        size = next(size for size in DRAW_SIZES if size >= len(distinct))
-        uniforms = np.zeros((MAX_REQUESTS, 2), np.float32)
-        uniforms[: len(ready)] = [(r.random.random(), r.random.random()) for r in ready]
-        chosen = pad(np.array([distinct[key] for key in keys], np.int32), MAX_REQUESTS)
-        draws = Draws(pad(temperatures, size, 1), pad(top_ps, size, 1), chosen, uniforms)
-        drawn = self.model.draw(outputs, pad(sources.astype(np.int32), MAX_REQUESTS), draws)
-        results = np.asarray(drawn).T.tolist()
-        for request, (number, logprob, entropy) in zip(ready, results, strict=False):
-            token = int(number)
-            if not math.isfinite(logprob):
-                raise RunError("The model's logits are not finite.")
-            if not request.logprobs:
-                request.version = self._version
-            request.add_token(token)
-            request.logprobs.append(logprob)
-            request.entropy += entropy
-            at_cap = len(request.logprobs) == request.sampling.max_tokens
-            stop_ids = request.sampling.stop_ids
-            request.done = at_cap or token in (self.stop_ids if stop_ids is None else stop_ids)
-            if request.watch and request.watch(request.tokens[request.prompt_length :]):
-                request.done = True
-
-    def _compile(self) -> None:
-        """Meet every shape now, so that no rollout's timeout pays for compiling."""
-        for size in sorted({1, *self._shapes.sizes, *DRAW_SIZES}):
-            # Distinct temperatures make distinct distributions of one shared prompt.
-            temperatures = range(1, 1 + min(size, MAX_REQUESTS))
-            self._empty_caches()
-            self.step(
-                [Request([0] * min(size, self.capacity), Sampling(1, t), 0) for t in temperatures]
+    def _guess(self, chunks: Sequence[Chunk]) -> dict[Chunk, list[Guess]]:
+        """A draft for each distinct context that draws a token."""
+        drawing = [chunk for chunk in chunks if chunk.requests]
+        guesses = {}
+        for chunk in drawing:
+            request = chunk.requests[0]
+            longest = min(self._draft_tokens, request.tokens_left - 1)
+            guesses[chunk] = self.drafter.propose(
+                request.draft_context, longest, self._least_chance(len(drawing)), request.stop_ids
             )
-        self._empty_caches()
-        _, new, _ = self.plan([Request([0], Sampling(1), 0)])
-        blanks = blank_rounds(self._shapes.tiers, self._most_tokens)
-        self.model.extend(new._replace(rounds=dict.fromkeys(new.rounds, blanks)))
-        self.tokens_computed = 0
+        return guesses
+
+    def _least_chance(self, contexts: int) -> float:
+        """A drafted token costs one token's time. If it is kept, it saves its share of a pass."""
+        return contexts / (contexts + self.shapes.pass_cost)
+
+    def _reserve_steps(
+        self,
+        chunks: Sequence[Chunk],
+        guesses: dict[Chunk, list[Guess]],
+        requests: Sequence[Request],
+    ) -> int:
+        """How many steps to take in one launch. That needs rollouts that are all running apart."""
+        steps = self._steps
+        if steps == 1 or len(chunks) < len(requests):
+            return 1
+        if any(len(chunk.tokens) > 1 or not chunk.requests for chunk in chunks):
+            return 1
+        promised = sum(guess.chance for draft in guesses.values() for guess in draft)
+        most_left = max(request.tokens_left for request in requests)
+        if promised >= WORTH_A_LAUNCH * len(chunks) or most_left < steps / 2:
+            return 1
+        return steps if self._scheduler.reserve(dict.fromkeys(chunks, steps - 1), requests) else 1
+
+    def _reserve_drafts(
+        self,
+        chunks: Sequence[Chunk],
+        guesses: dict[Chunk, list[Guess]],
+        requests: Sequence[Request],
+    ) -> None:
+        """Takes the likeliest guesses, up to the size of pass that gains the most time."""
+        ranked = [(guess, chunk) for chunk, draft in guesses.items() for guess in draft]
+        if not ranked:
+            return
+        ranked.sort(key=lambda pair: -pair[0].chance)
+        savings = np.cumsum([0, *(guess.chance for guess, _ in ranked)])
+        savings /= self._least_chance(len(guesses))
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        rooms = [size - tokens for size in self.shapes.token_counts if size >= tokens]
+        room = max(rooms, key=lambda room: savings[min(room, len(ranked))] - room)
+        draws_left = self.shapes.draw_counts[-1] - sum(len(chunk.requests) for chunk in chunks)
+        lengths = Counter[Chunk]()
+        for _, chunk in ranked[:room]:
+            draws_left -= len(chunk.requests)
+            if draws_left < 0:
+                break
+            lengths[chunk] += 1
+        if self._scheduler.reserve(lengths, requests):
+            for chunk, length in lengths.items():
+                chunk.draft = [guess.token for guess in guesses[chunk][:length]]
+
+    def _lay_out(self, chunks: Sequence[Chunk], size: int, steps: int) -> tuple[PassInputs, Draws]:
+        page_count, windows = self.runner.page_count, self.config.sliding_windows
+        inputs = lay_out_tokens(chunks, size, steps, self.cache, page_count, windows, self.shapes)
+        if states := self._scheduler.states:
+            inputs = inputs._replace(runs=lay_out_runs(chunks, size, states, self.shapes))
+        return inputs, lay_out_draws(chunks, size, steps, self.shapes)
+
+    def _accept(
+        self, chunks: Sequence[Chunk], guesses: dict[Chunk, list[Guess]], drawn: np.ndarray
+    ) -> None:
+        """Gives each request its draws, and the cache the tokens that any of them kept."""
+        steps = len(drawn)
+        count = steps * sum(len(chunk.requests) * (1 + len(chunk.draft)) for chunk in chunks)
+        by_request = drawn.transpose(1, 2, 0).reshape(3, -1)[:, :count]
+        if not np.isfinite(by_request[1]).all():
+            raise RunError("The model's logits are not finite.")
+        draws = list(zip(by_request[0].astype(int).tolist(), *by_request[1:].tolist(), strict=True))
+        first = 0
+        for chunk, guessed in guesses.items():
+            width, longest = steps + len(chunk.draft), list[int]()
+            for request in chunk.requests:
+                if not request.ids:
+                    request.version = self._version
+                kept = request.accept(draws[first : first + width], chunk.draft)
+                first += width
+                longest = max(longest, kept, key=len)
+                self.counts["sampled"] += len(kept)
+                self.counts["passes"] += len(kept) if steps > 1 else 1
+                if request.done and self._draft_tokens:
+                    self.drafter.learn(request.prompt_ids, request.ids)
+            self.drafter.score(guessed, longest)
+            # The last kept token has not been computed.
+            end = self.cache.fill(chunk.end, chunk.reserved, longest[:-1])
+            for request in chunk.requests:
+                request.cached = end.cut_to(len(request.tokens) - 1)
 
     def _empty_caches(self) -> None:
-        self._cache = PrefixCache(self.capacity)
-        is_recurrent = self.config.is_recurrent
-        self._states = StateCache(self.capacity, self.state_count) if is_recurrent else None
+        self.cache.clear()
+        states = StateCache(self.state_count, self.shapes.chunk_tokens)
+        self._scheduler = Scheduler(
+            self.cache, states if self.config.is_recurrent else None, self.shapes
+        )

@@ -1,6 +1,6 @@
 """What the rest of the package needs of a sampler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from mtrl_jax.records import Sample, Sampling
@@ -10,6 +10,10 @@ Watcher = Callable[[Sequence[int]], bool]
 
 
 class Sampler(Protocol):
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """What it knows of its work so far: `sampled` tokens, and the `passes` that they took."""
+
     async def generate(
         self,
         prompt_ids: Sequence[int],
@@ -23,6 +27,9 @@ class Sampler(Protocol):
 
     def publish(self, weights: Any, version: int) -> None:
         """Use these weights from now on. Open requests carry on."""
+
+    def draft_from(self, samples: Sequence[Sample]) -> None:
+        """A hint that the next replies will be like these."""
 
     def expect(self, requests: int) -> None:
         """A hint of how many requests can be open at once."""

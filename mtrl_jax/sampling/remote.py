@@ -42,6 +42,7 @@ class RemoteSampler:
         self._name = f"mtrl-{secrets.token_hex(6)}"
         self._weights: Any = None
         self._published = 0
+        self.counts: dict[str, int] = {}
         self._versions: list[Version] = []
         self._away_until: dict[InferenceServer, float] = {}
         # Its own loop, since the trainer publishes while the episodes' loop samples.
@@ -59,6 +60,9 @@ class RemoteSampler:
         self._wait(self._switch(Version(version, folder if has_adapter else None)))
         self._weights = weights
         self._check(self, weights)
+
+    def draft_from(self, samples: Sequence[Sample]) -> None:
+        """A server makes its own drafts."""
 
     def expect(self, requests: int) -> None:
         """A server makes its own batches."""

@@ -1,16 +1,19 @@
-"""Continuous batching: requests join and leave between steps, from one asyncio loop."""
+"""Continuous batching: requests join and leave between passes, from one asyncio loop."""
 
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.records import Sample, Sampling
 from mtrl_jax.sampling.decoder import Decoder
+from mtrl_jax.sampling.drafter import Drafter
 from mtrl_jax.sampling.protocol import Watcher
 from mtrl_jax.sampling.request import Request
 
@@ -19,8 +22,19 @@ PATIENCE_PER_TURN_S = 0.005
 LONG_PREFILL = 1024
 
 
+class OpenRequest(NamedTuple):
+    priority: tuple[Any, ...]
+    lane: int
+    future: asyncio.Future[Sample]
+
+
+class Published(NamedTuple):
+    weights_by_lane: list[Weights]
+    version: int
+
+
 class BatchingSampler:
-    """Call `publish` from any thread, and everything else from the loop that runs the episodes."""
+    """Call `publish` and `draft_from` from any thread, and all else from the episodes' loop."""
 
     def __init__(
         self,
@@ -28,37 +42,62 @@ class BatchingSampler:
         stop_ids: Collection[int],
         capacity: int,
         placement: Placement,
+        draft_tokens: int = 0,
         shares_time: bool = False,
     ) -> None:
         """Each lane gets a decoder with a cache of `capacity` tokens. Call `start` next.
 
         With `shares_time`, long prompts get half of the time while others wait, as a server's must.
         """
-        self._placement = placement
+        self._placement, self._stop_ids, self._draft_tokens = placement, stop_ids, draft_tokens
         lanes = map(placement.lane, range(placement.lanes))
-        self.decoders = [Decoder(config, stop_ids, capacity, lane) for lane in lanes]
-        self._loaded: list[tuple[list[Weights], int] | None] = [None] * placement.lanes
-        self._open: dict[Request, tuple[tuple[int, int], asyncio.Future[Sample]]] = {}
+        self.decoders = [Decoder(config, capacity, lane, draft_tokens) for lane in lanes]
+        self._loaded: list[Published | None] = [None] * placement.lanes
+        self._params: tuple[Weights | None, list[Weights]] = None, []
+        """The latest "params" collection, and each lane's copy of it."""
+        self._open: dict[Request, OpenRequest] = {}
         self._changed = asyncio.Event()
         self._worker = ThreadPoolExecutor(placement.lanes, "mtrl-sampler")
         self._serving: asyncio.Task[None] | None = None
-        self._steps = self._expected = 0
+        self._passes = self._expected = 0
         self._patience = PATIENCE_S
         self._shares_time = shares_time
         self._long_prompts_resume = 0.0
 
+    @property
+    def counts(self) -> Counter[str]:
+        """The sum of the decoders' `counts`."""
+        return sum((decoder.counts for decoder in self.decoders), Counter[str]())
+
     def start(self, weights: Weights, version: int = 0) -> None:
         """Load the first weights, and compile."""
+
+        def start_lane(lane: int) -> None:
+            self._step(lane, [])
+            self.decoders[lane].compile()
+
         self.publish(weights, version)
-        list(self._worker.map(lambda lane: self._step(lane, []), range(len(self.decoders))))
+        list(self._worker.map(start_lane, range(len(self.decoders))))
 
     def publish(self, weights: Weights, version: int) -> None:
-        """Use these weights, and an empty cache, from the next step on. Episodes carry on."""
-        self._published = (self._placement.put_in_lanes(weights), version)
+        """Use these weights, and an empty cache, from the next pass on. Episodes carry on."""
+        if weights["params"] is not self._params[0]:
+            self._params = weights["params"], self._placement.put_in_lanes(weights["params"])
+        others = self._placement.put_in_lanes({k: v for k, v in weights.items() if k != "params"})
+        by_lane = [rest | {"params": p} for p, rest in zip(self._params[1], others, strict=True)]
+        self._published = Published(by_lane, version)
         self._patience = PATIENCE_S
 
+    def draft_from(self, samples: Sequence[Sample]) -> None:
+        """Forget all earlier replies but these, so that a resumed run drafts as the first did."""
+        for decoder in self.decoders if self._draft_tokens else []:
+            drafter = Drafter()
+            for sample in samples:
+                drafter.learn(sample.prompt_ids, sample.ids)
+            decoder.drafter = drafter
+
     def expect(self, requests: int) -> None:
-        """Hold each step until this many requests are open.
+        """Hold each pass until this many requests are open.
 
         Batch shapes change rounding, so a run repeats exactly only if batches do not depend on
         which tool answered first. The waiting has a small budget, which slow tools soon use up.
@@ -79,16 +118,13 @@ class BatchingSampler:
 
         Later turns go first, so that when the cache is short some episodes finish and others wait.
         """
-        if (
-            not 0
-            < len(prompt_ids)
-            < len(prompt_ids) + sampling.max_tokens
-            <= self.decoders[0].capacity
-        ):
+        length = len(prompt_ids)
+        if not 0 < length < length + sampling.max_tokens <= self.decoders[0].capacity:
             raise ValueError("A request needs a prompt and a reply that fit in the KV cache.")
-        request = Request(prompt_ids, sampling, seed, watch, episode % len(self.decoders))
+        request = Request(prompt_ids, sampling, seed, self._stop_ids, watch)
         future = asyncio.get_running_loop().create_future()
-        self._open[request] = (-turn, self._steps), future
+        priority = -turn, self._passes, request.sort_key, seed
+        self._open[request] = OpenRequest(priority, episode % len(self.decoders), future)
         self._changed.set()
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
@@ -101,26 +137,36 @@ class BatchingSampler:
         self._worker.shutdown()
 
     async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
         while await self._gather():
-            requests = sorted(self._open, key=lambda r: (self._open[r][0], r.sort_key, r.seed))
-            long = [r for r in requests if self._shares_time and r.pending > LONG_PREFILL]
-            if long and (short := [request for request in requests if request not in long]):
-                long = long if time.monotonic() >= self._long_prompts_resume else []
-                requests = short + long
-            self._steps += 1
+            # Kept in order, since sorting is quick for what is nearly sorted.
+            self._open = dict(sorted(self._open.items(), key=lambda item: item[1].priority))
+            requests, has_long_prompts = self._take_turns(list(self._open))
+            self._passes += 1
             started = time.monotonic()
-            loop, lanes = asyncio.get_running_loop(), range(len(self.decoders))
-            shares = [[request for request in requests if request.lane == lane] for lane in lanes]
+            shares: list[list[Request]] = [[] for _ in self.decoders]
+            for request in requests:
+                shares[self._open[request].lane].append(request)
             steps = [
                 loop.run_in_executor(self._worker, self._step, *work) for work in enumerate(shares)
             ]
             failures = await asyncio.gather(*steps, return_exceptions=True)
-            if long:
+            if has_long_prompts:
                 self._long_prompts_resume = 2 * time.monotonic() - started
-            for request in requests:
-                failure = failures[request.lane]
-                if (failure or request.done) and request in self._open:
-                    self._finish(request, failure)
+            for share, failure in zip(shares, failures, strict=True):
+                for request in share:
+                    if (failure or request.done) and request in self._open:
+                        self._finish(request, failure)
+
+    def _take_turns(self, requests: list[Request]) -> tuple[list[Request], bool]:
+        """The requests of the next pass, and whether long prompts are among them."""
+        if not self._shares_time:
+            return requests, False
+        long = [request for request in requests if request.pending > LONG_PREFILL]
+        short = [request for request in requests if request.pending <= LONG_PREFILL]
+        if short and time.monotonic() < self._long_prompts_resume:
+            return short, False
+        return short + long, bool(long)
 
     async def _gather(self) -> bool:
         """Wait for the expected requests while patience lasts. Is there any to serve?"""
@@ -135,14 +181,17 @@ class BatchingSampler:
 
     def _step(self, lane: int, requests: list[Request]) -> None:
         published, loaded, self._loaded[lane] = self._published, self._loaded[lane], None
+        decoder = self.decoders[lane]
         if published is not loaded:
-            self.decoders[lane].load(published[0][lane], published[1])
+            decoder.load(published.weights_by_lane[lane], published.version)
         if requests:
-            self.decoders[lane].step(requests)
+            decoder.step(requests)
+        if self._shares_time:
+            decoder.wait()  # since its passes are timed
         self._loaded[lane] = published  # a failure may have spoilt the cache
 
     def _finish(self, request: Request, failure: BaseException | None) -> None:
-        _, future = self._open.pop(request)
+        future = self._open.pop(request).future
         self._patience += PATIENCE_PER_TURN_S
         if future.done():
             return

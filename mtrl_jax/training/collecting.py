@@ -43,11 +43,17 @@ def open_collector(
 
 @contextmanager
 def collecting(
-    policy: Policy, settings: RolloutSettings, mixture: Mixture, agent: Agent, **options: Any
+    policy: Policy,
+    settings: RolloutSettings,
+    mixture: Mixture,
+    agent: Agent,
+    step_rollouts: int = 0,
+    **options: Any,
 ) -> Iterator[Collector]:
     """For tasks that are loaded already. `options` are the collector's."""
     copies = len(settings.sampler_url) or policy.model.placement.lanes
-    settings = settings.model_copy(update={"rollout_max_concurrency": settings.concurrency(copies)})
+    concurrency = settings.concurrency(copies, step_rollouts)
+    settings = settings.model_copy(update={"rollout_max_concurrency": concurrency})
     sampling = (
         responding_remotely(policy, settings) if settings.sampler_url else policy.responding()
     )

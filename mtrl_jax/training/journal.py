@@ -5,6 +5,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from mtrl_jax.diagnostics import metrics
 from mtrl_jax.diagnostics.alarms import diagnose
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError
+from mtrl_jax.io.background import Background
 from mtrl_jax.io.display import Display
 from mtrl_jax.model import hosts
 from mtrl_jax.recipe import Recipe
@@ -46,6 +48,9 @@ class Journal:
         self._latest_groups: Sequence[Group] = ()
         self._unsaved: dict[str, Any] | None = None
         self._metered: Counter[str] = Counter()
+        # Saving takes every process of a job, in the same order as their other exchanges.
+        self._writer = Background("mtrl-journal", is_inline=jax.process_count() > 1)
+        self._last_record: Future[None] | None = None
 
     def __enter__(self) -> Self:
         experiment = self.recipe.mlflow_experiment if self.folder.is_writer else None
@@ -57,7 +62,10 @@ class Journal:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
         try:
+            self._writer.close()
             self._save_unsaved()
+        except OSError as failure:
+            error = failure
         finally:
             if lost := self.tracker.close(status if error else "FINISHED"):
                 logging.getLogger(__name__).warning("%s. The run's folder has everything.", lost)
@@ -100,8 +108,11 @@ class Journal:
             return round(self.rows[-1]["training/epoch"] * epoch)
         return None
 
+    def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
+        self._writer.submit(self.folder.write_episodes, kind, step, groups)
+
     def keep_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
-        self.folder.write_episodes(kind, step, groups)
+        self.write_episodes(kind, step, groups)
         if kind == "train":
             self._latest_groups = groups
         # Failures first, then the groups whose rewards differ most: those are worth reading.
@@ -118,29 +129,39 @@ class Journal:
     def record(
         self, row: Metrics, learner: Learner, drawn: int, must_save: bool, started: float
     ) -> None:
-        """A finished step: its checkpoint first, and then its line of metrics."""
+        """A finished step. It is written in the background, while the next one runs."""
+        self.wait_for_checkpoint()
+        checkpoint = self._unsaved = None
         if step := row["step"]:
             progress = {"drawn": drawn, "last_fit": learner.last_fit, "metrics": to_json(row)}
-            checkpoint = {"step": step, "progress": progress, **learner.state}
-            if saves := must_save or step % self.recipe.save_every == 0:
-                with timed(row, "save_checkpoint"):
-                    self.checkpoints.save(**checkpoint)
+            self._unsaved = {"step": step, "progress": progress, **learner.state}
+            if must_save or step % self.recipe.save_every == 0:
+                checkpoint, self._unsaved = self._unsaved, None
+                row["timing_s/save_checkpoint"] = 0.0  # the writer must not add a key later
             row["timing_s/step"] = time.monotonic() - started
         else:
             row.pop("timing_s/eval", None)
-        self.folder.append_metrics(row)
         self.rows.append(row)
-        self._unsaved = checkpoint if step and not saves else None
-        self._log(row)
+        self._last_record = self._writer.submit(self._store, checkpoint, list(self.rows))
+
+    def wait_for_checkpoint(self) -> None:
+        """Until the last recorded step is stored. A failure to store it is raised here."""
+        if self._last_record:
+            self._writer.wait(self._last_record)
+
+    def flush(self) -> None:
+        """Until all is written."""
+        self._writer.wait(self._writer.submit(lambda: None))
 
     def conclude(self, validation: Metrics) -> None:
         """The last step was not known to be the last: validate and save it after all."""
+        self.flush()
         self.rows[-1] |= validation
         if self._unsaved:
             self.checkpoints.save(**self._unsaved)
             self._unsaved = None
         self.folder.write_metrics(self.rows)
-        self._log({"step": self.rows[-1]["step"]} | validation)
+        self._log({"step": self.rows[-1]["step"]} | validation, self.rows)
 
     def announce(self, last_step: int) -> None:
         row = self.rows[-1]
@@ -158,14 +179,22 @@ class Journal:
         with suppress(OSError):
             self.folder.note(rollouts=dict(total))
 
-    def _log(self, row: Metrics) -> None:
+    def _store(self, checkpoint: dict[str, Any] | None, rows: Sequence[Metrics]) -> None:
+        """The last of `rows`: its checkpoint first, and then its line of metrics."""
+        if checkpoint:
+            with timed(rows[-1], "save_checkpoint"):
+                self.checkpoints.save(**checkpoint)
+        self.folder.append_metrics(rows[-1])
+        self._log(rows[-1], rows)
+
+    def _log(self, row: Metrics, rows: Sequence[Metrics]) -> None:
         self.tracker.log_metrics(row["step"], row)
         self._note_tracker()
         if self.folder.is_writer:
             saved = self.checkpoints.steps()
             # One whose metrics are lost may have been the best.
-            unranked = set(saved) - {row["step"] for row in self.rows}
-            self.checkpoints.keep({0, *saved[-2:], best_step(self.rows, saved) or 0, *unranked})
+            unranked = set(saved) - {row["step"] for row in rows}
+            self.checkpoints.keep({0, *saved[-2:], best_step(rows, saved) or 0, *unranked})
 
     def _cut_back(self, done: int) -> None:
         hosts.gather("the folder is read")

@@ -12,19 +12,20 @@ import optax
 from jax import Array
 
 from mtrl_jax.algorithms.batch import Batch
-from mtrl_jax.algorithms.losses import Loss
+from mtrl_jax.algorithms.losses import LOSSES, Loss
 from mtrl_jax.algorithms.objective import Objective
-from mtrl_jax.algorithms.sequences import count_tokens
+from mtrl_jax.algorithms.sequences import count_tokens, cut_to_needed
 from mtrl_jax.algorithms.tokens import Tokens
 from mtrl_jax.algorithms.update_bound import fit_to_bound, token_kl
 from mtrl_jax.errors import UserError
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.records import Metrics
+from mtrl_jax.training import device_check
 from mtrl_jax.training.policy import Policy
 from mtrl_jax.training.rows import RowLoss
 
-MAX_WATCHED_EPISODES = 32
-"""An update's KL is measured on this many, which keeps it cheap in a large batch."""
+WATCHED_TOKENS, WATCHED_EPISODES = 2048, (8, 32)
+"""An update's KL is measured on about this many sampled tokens, in so many episodes."""
 _COUNTS = ("tokens_computed", "train_tokens", "update_skipped")
 
 
@@ -42,6 +43,7 @@ class Learner:
         reference: Policy | None = None,
     ) -> None:
         self.policy, self.optimizer, self.reference = policy, optimizer, reference
+        policy.check_device(device_check.check_gradient)
         self._jit = policy.model.placement.jit
         self.optimizer_state = self._jit(_initial_state, optimizer)(policy.trainable)
         self.last_fit = 0.0, 0.0
@@ -108,12 +110,17 @@ class Learner:
 
     def _apply(self, gradient: Weights, scale: float, owns_gradient: bool) -> Metrics:
         inputs = self.policy.trainable, self.optimizer_state, gradient, np.float32(scale)
-        norm, is_finite = self._jit(check_update, self.optimizer)(*inputs)
+        donate: tuple[int, ...] = ()
+        if "lora" not in self.policy.weights:
+            # A whole model's step overwrites the state, so it must be known to be finite first.
+            norm, is_finite = self._jit(check_update, self.optimizer)(*inputs)
+            if not is_finite:
+                return {"grad_norm": float(norm), "update_skipped": 1}
+            donate = (1, 2) if owns_gradient else (1,)
+        update = self._jit(apply_update, self.optimizer, donate=donate)
+        trainable, state, (norm, is_finite) = update(*inputs)
         if is_finite:
-            donate = () if "lora" in self.policy.weights else (1, 2) if owns_gradient else (1,)
-            update = self._jit(apply_update, self.optimizer, donate=donate)
-            trainable, self.optimizer_state = update(*inputs)
-            self.policy = self.policy.with_weights(trainable)
+            self.policy, self.optimizer_state = self.policy.with_weights(trainable), state
         return {"grad_norm": float(norm), "update_skipped": int(not is_finite)}
 
     def _with_reference(self, batch: Batch, objective: Objective) -> Batch:
@@ -145,7 +152,7 @@ class Learner:
         self, batch: Batch, needed: np.ndarray, with_entropy: bool, loss: RowLoss, tokens: Tokens
     ) -> tuple[Weights, Metrics]:
         policy = self.policy
-        sequences = [own for own in batch.sequences if needed[own.targets.number].any()]
+        sequences = cut_to_needed(batch.sequences, needed)
         gradient, metrics = policy.passes.backward(
             policy.weights, sequences, policy.temperature, with_entropy, loss, tokens
         )
@@ -156,7 +163,8 @@ class Learner:
     ) -> tuple[float, float]:
         """Go back toward `before` until the KL is within the bound. Returns share and KL."""
         # Groups without a gradient count too: an update can harm the tasks that it did not teach.
-        watched, full = batch.across_groups(MAX_WATCHED_EPISODES), self.policy
+        episodes = WATCHED_TOKENS * len(batch.samples) // max(len(batch.tokens.episode), 1)
+        watched, full = batch.across_groups(int(np.clip(episodes, *WATCHED_EPISODES))), self.policy
         versions = {sample.version for samples in watched.samples for sample in samples}
         is_on_policy = versions == {before.version} and not has_moved
         old = watched.tokens.sampling_logprobs if is_on_policy else before.score(watched)[0]
@@ -181,16 +189,17 @@ def apply_update(
     state: Any,
     gradient: Weights,
     scale: Array,
-) -> tuple[Weights, Any]:
-    """The new weights and state."""
+) -> tuple[Weights, Any, tuple[Array, Array]]:
+    """The new weights and state; and the gradient's norm, with whether the step is finite."""
     updates, state = optimizer.update(gradient, state, trainable)
-    return optax.apply_updates(trainable, optax.tree.scale(scale, updates)), state
+    trainable = optax.apply_updates(trainable, optax.tree.scale(scale, updates))
+    norm = optax.tree.norm(gradient)
+    return trainable, state, (norm, jnp.isfinite(norm + optax.tree.norm(trainable)))
 
 
 def check_update(optimizer: optax.GradientTransformation, *inputs: Any) -> tuple[Array, Array]:
-    """The gradient's norm, and whether `apply_update` would be finite. It keeps nothing."""
-    norm = optax.tree.norm(inputs[2])
-    return norm, jnp.isfinite(norm + optax.tree.norm(apply_update(optimizer, *inputs)[0]))
+    """The last of `apply_update`'s results. It needs no memory for the others."""
+    return apply_update(optimizer, *inputs)[2]
 
 
 def _as_objective(objective: Objective | str | Loss) -> Objective:
@@ -201,15 +210,26 @@ def _derivatives(
     objective: Objective, logprobs: np.ndarray, entropies: np.ndarray, tokens: Tokens
 ) -> tuple[Metrics, np.ndarray, np.ndarray]:
     """The loss with its metrics, and its derivatives by each token's log-prob and entropy."""
+    count, tokens = len(logprobs), tokens.replace(logprobs=logprobs, entropies=entropies)
+    if objective.loss_fn in LOSSES.values():
+        compiled = _differentiate_built_in
+        tokens = tokens.padded(2 ** (count - 1).bit_length())
+    else:
+        # Padding would spoil a plain mean in a user's loss, so it is compiled for each length.
+        compiled = jax.jit(lambda *arguments: _differentiate(*arguments), static_argnums=0)
+    (loss, metrics), (by_logprob, by_entropy) = jax.device_get(compiled(objective, tokens))
+    measured = {name: float(value) for name, value in (metrics | {"loss": loss}).items()}
+    return measured, by_logprob[:count], by_entropy[:count]
 
-    def loss_of(logprobs: Array, entropies: Array, tokens: Tokens) -> Any:
+
+def _differentiate(objective: Objective, tokens: Tokens) -> Any:
+    def loss_of(logprobs: Array, entropies: Array) -> Any:
         return objective(tokens.replace(logprobs=logprobs, entropies=entropies))
 
-    # Compiled for this batch's length, since padding would spoil a plain mean. That is quick.
-    differentiate = jax.jit(jax.value_and_grad(loss_of, argnums=(0, 1), has_aux=True))
-    (loss, metrics), derivatives = jax.device_get(differentiate(logprobs, entropies, tokens))
-    measured = {name: float(value) for name, value in (metrics | {"loss": loss}).items()}
-    return measured, derivatives[0], derivatives[1]
+    return jax.value_and_grad(loss_of, (0, 1), has_aux=True)(tokens.logprobs, tokens.entropies)
+
+
+_differentiate_built_in = jax.jit(_differentiate, static_argnums=0)
 
 
 def _chain_rule(tokens: Tokens) -> tuple[Array, dict[str, Array]]:

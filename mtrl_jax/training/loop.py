@@ -42,12 +42,21 @@ def reinforce(
     teacher = plan.teacher.load() if plan.teacher else None
     with _collector(plan, learner, journal) as collector, journal.display.bar("RL", last_step):
         scheduler = Scheduler(collector, schedule, hosts.share())
+        if done > 0:
+            # Drafts change rounding, so an exact resume needs those of the run that it resumes.
+            collector.examples = journal.folder.episodes("train", done)
+            collector.publish(learner.policy)
         for step in range(done + 1, last_step + 1):
             row, started = dict[str, Any](step=step), time.monotonic()
             if step:
+                counts_before = collector.sampler_counts
                 with timed(row, "rollout"):
-                    groups = _from_all_hosts(scheduler.batch(step))
+                    collector.examples = groups = _from_all_hosts(scheduler.batch(step))
+                if (counts := collector.sampler_counts - counts_before)["passes"]:
+                    row["rollout/tokens_per_pass"] = counts["sampled"] / counts["passes"]
                 _keep(journal, "train", step, groups)
+                if not recipe.lora_rank:
+                    journal.wait_for_checkpoint()  # this update overwrites the optimizer's state
                 with timed(row, "policy_update"):
                     row |= _learn(plan, learner, teacher, groups, rate_at(step))
                 _require_finite([*journal.rows, row])
@@ -62,6 +71,8 @@ def reinforce(
             journal.record(row, learner, schedule.drawn_by(step), validates, started)
             journal.announce(last_step)
 
+            if on_step:
+                journal.flush()  # it may open the run's folder
             if _asks_to_stop(on_step, row) or History(recipe, journal.rows).stuck:
                 if not validates:
                     journal.conclude(_validate(collector, learner.policy, journal, step))
@@ -98,7 +109,7 @@ def _validate(collector: Collector, policy: Policy, journal: Journal, step: int)
         for way, decoding in recipe.decodings.items():
             groups = _from_all_hosts(collector.play(tasks[hosts.share()], *decoding, "val"))
             if played:
-                journal.folder.write_episodes(f"val_{way}", step, groups)
+                journal.write_episodes(f"val_{way}", step, groups)
             else:
                 _keep(journal, "val", step, groups)
                 measured = metrics.validation_metrics(recipe, groups)
@@ -125,7 +136,8 @@ def _collector(plan: Plan, learner: Learner, journal: Journal) -> Iterator[Colle
         journal.display.update(note=f"{runner.unfinished} rollouts open")
 
     recipe, counts = plan.recipe, dict[str, int]()
-    options = {"on_tick": show, "in_step": recipe.max_steps_off_policy == 0}
+    options: dict[str, Any] = {"on_tick": show, "in_step": recipe.max_steps_off_policy == 0}
+    options["step_rollouts"] = recipe.global_batch_size * recipe.group_size
     try:
         with collecting(learner.policy, recipe, plan.mixture, plan.agent, **options) as collector:
             counts = collector.runner.counts

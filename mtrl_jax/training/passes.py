@@ -3,9 +3,11 @@
 Every host is given all the sequences, works on its share of them, and gets the whole result.
 """
 
+import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,47 +25,57 @@ from mtrl_jax.algorithms.packing import (
 )
 from mtrl_jax.algorithms.prefix_tree import build_tree
 from mtrl_jax.algorithms.tokens import Tokens
-from mtrl_jax.errors import UserError
 from mtrl_jax.model import hosts
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.kept import Kept
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.streams import Streams, share_by_cost, stream_count
 from mtrl_jax.model.transformer import Weights, split_trainable
+from mtrl_jax.training import prefix_stack
+from mtrl_jax.training.prefix_stack import Place
 from mtrl_jax.training.rows import (
     MEANS,
     Gradients,
     PaddedRow,
     RowLoss,
+    Tiling,
     add_row_gradient,
     empty_totals,
-    empty_trunk,
     pad_row,
     pad_targets,
-    push_trunk,
-    row_scores,
+    score_row,
 )
 
-CPU_TILING, ACCELERATOR_TILING = (128, 128), (1024, 1024)
-"""Queries and keys per attention product: small to stay in cache, large to keep a GPU busy."""
+# Small products stay in a CPU's cache, and large ones keep an accelerator busy.
+CPU_TILING = Tiling(128, 128, skips_blocks=True)
+GPU_TILING = Tiling(1024, 1024, skips_blocks=False)
+TPU_TILING = Tiling(1024, 1024, skips_blocks=True)
 BLANK = Row(0, build_tree([np.zeros(1, np.int32)]), Targets(*np.zeros((3, 0), np.int32)))
+MOST_FOR_ONE_STREAM = 0.7
 
 Lanes = Sequence[Sequence[Row]]
 """The rows of each of this host's lanes."""
 Walk = Iterable[tuple[Row, bool]]
-Move = tuple[bool, list[Row], int]
-"""Whether the next rows are trunks that are entered, each lane's row, and their padded length."""
-MOST_FOR_ONE_STREAM = 0.7
 
 
-def refuse_known_faults(config: ModelConfig, placement: Placement) -> None:
-    """Why an H100 gets these wrong is unknown. docs/models.md says what has been ruled out."""
-    if config.is_recurrent and placement.on_gpu:
-        raise UserError(
-            "A model with recurrent layers, such as Qwen3.5 or 3.6, cannot be trained or give "
-            "log-probs of given text on a GPU, where those results have been wrong. It can be "
-            "evaluated and served there, and trained on a CPU with JAX_PLATFORMS=cpu."
-        )
+class Move(NamedTuple):
+    """What all lanes do next."""
+
+    is_entering: bool
+    """Whether the rows go forward onto the stack, ahead of the rows beneath them."""
+    rows: list[Row]
+    """One for each lane."""
+    length: int
+    prefix_size: int
+    """What the rows, and their shared prefixes, are padded to."""
+
+
+class Backward(NamedTuple):
+    """What a stream carries from row to row."""
+
+    stack: Kept
+    stack_gradients: Kept
+    totals: Gradients
 
 
 class Passes:
@@ -71,10 +83,13 @@ class Passes:
         self.config, self.placement, self.row_length = config, placement, row_length
         self.lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
         """Those that rows are padded to."""
-        self.trunk_capacity, self.trunk_levels = row_length // 2, 4
+        self.smallest_prefix = row_length
+        """Shared prefixes are padded to this times a power of two."""
         self._streams, self._copy = Streams(), placement.jit(_copy)
         self._compiled: set[Any] = set()
-        self._push = placement.map_lanes(push_trunk, config, axes=(None, 0, 0), donate=(2,))
+        self._push = self._on_lanes(prefix_stack.push, arguments=3, donate=(0,))
+        self._read_top = self._on_lanes(prefix_stack.read_top, arguments=2)
+        self._pass_up = self._on_lanes(prefix_stack.pass_up, arguments=3, donate=(0,))
 
     def forward(
         self,
@@ -84,27 +99,29 @@ class Passes:
         with_entropy: bool,
     ) -> np.ndarray:
         """The log-probs and entropies of all of a batch's targets: [2, tokens]."""
-        scores = np.zeros((2, sum(len(own.targets.number) for own in sequences)), np.float32)
-        score = self.placement.map_lanes(
-            row_scores, self.config, with_entropy, axes=(None, None, 0, 0)
-        )
         lanes, _ = self._lay_out(sequences)
+        score = self.score_step(with_entropy)
+        scored: list[tuple[list[Row], jax.Array]] = []
 
-        def make(trunk: Kept, move: Move) -> Kept:
-            entering, rows, length = move
-            if entering:
-                return self._push(weights, self.pad(rows, length), trunk)
-            if any(len(row.targets.number) for row in rows):
-                results = score(weights, np.float32(temperature), self.pad(rows, length), trunk)
-                by_lane = np.asarray(results).reshape(len(rows), 2, -1)
-                for row, own in zip(rows, by_lane, strict=True):
-                    scores[:, row.targets.number] = own[:, : len(row.targets.number)]
-            return trunk
+        def make(stack: Kept, move: Move) -> Kept:
+            # A row with children was scored when it was entered.
+            if not move.is_entering and all(row.children or row is BLANK for row in move.rows):
+                return stack
+            row, place, prefix = self._inputs(move, stack)
+            results, kept = score(weights, np.float32(temperature), row, prefix)
+            scored.append((move.rows, jax.block_until_ready(results)))
+            return self._push(stack, place, kept) if move.is_entering else stack
 
-        trunk = self.empty_trunk()
+        stack = self._empty_stack(lanes, self._kv_dtype)
         for series in self._phases(lanes):
-            trunks = [trunk, *(self._copy(trunk) for _ in series[1:])]
-            trunk = self._streams.fold(make, series, trunks)[0]
+            stacks = [stack, *(self._copy(stack) for _ in series[1:])]
+            stack = self._streams.fold(make, series, stacks)[0]
+        scores = np.zeros((2, sum(len(seq.targets.number) for seq in sequences)), np.float32)
+        for rows, results in scored:
+            for row, of_row in zip(
+                rows, np.asarray(results).reshape(len(rows), 2, -1), strict=True
+            ):
+                scores[:, row.targets.number] = of_row[:, : len(row.targets.number)]
         return hosts.total(scores)
 
     def backward(
@@ -118,60 +135,105 @@ class Passes:
     ) -> tuple[Weights, dict[str, float]]:
         """The gradient of the rows' summed losses, and their metrics."""
         lanes, computed = self._lay_out(sequences)
-        add_gradient = self.gradient_step(row_loss, with_entropy)
+        score, add_gradient = self.score_step(False), self.gradient_step(row_loss, with_entropy)
         trainable, frozen = split_trainable(weights)
-        trunk = self.empty_trunk()
-        totals = self.empty_totals(trainable, trunk)
 
-        def inputs(rows: Sequence[Row], length: int) -> tuple[Any, ...]:
-            targets = self.placement.stack([pad_targets(row, length, tokens) for row in rows])
-            return trainable, frozen, np.float32(temperature), self.pad(rows, length), targets
+        def arguments(state: Backward, move: Move) -> tuple[Place, tuple[Any, ...]]:
+            row, place, prefix = self._inputs(move, state.stack)
+            targets = self.placement.stack([pad_targets(r, move.length, tokens) for r in move.rows])
+            from_beneath = self._read_top(state.stack_gradients, place)
+            inputs = np.float32(temperature), row, targets, prefix, from_beneath, state.totals
+            return place, (trainable, frozen, *inputs)
 
-        # Every row length at once, so that no later step stalls on its first short row.
-        program = add_gradient, *(stack.shape for stack in jax.tree.leaves(trunk))
-        if sequences and program not in self._compiled:
-            self._compiled.add(program)
-            for length in self.lengths:
-                blanks = [BLANK] * self.placement.lanes, length
-                self._push.lower(weights, self.pad(*blanks), trunk).compile()
-                add_gradient.lower(*inputs(*blanks), trunk, totals).compile()
-
-        def make(state: tuple[Kept, Gradients], move: Move) -> tuple[Kept, Gradients]:
-            (trunk, totals), (entering, rows, length) = state, move
-            if entering:
-                return self._push(weights, self.pad(rows, length), trunk), totals
-            ready = inputs(rows, length)
+        def make(state: Backward, move: Move) -> Backward:
+            if move.is_entering:
+                row, place, prefix = self._inputs(move, state.stack)
+                row = row._replace(sources=np.full_like(row.sources, -1))  # no logits yet
+                _, kept = score(weights, np.float32(temperature), row, prefix)
+                return state._replace(stack=self._push(state.stack, place, kept))
+            place, inputs = arguments(state, move)
             # Waiting keeps one row's activations alive at a time.
-            return trunk, add_gradient(*ready, trunk, jax.block_until_ready(totals))
+            jax.block_until_ready(state.totals)
+            totals, by_prefix = add_gradient(*inputs)
+            return Backward(
+                state.stack, self._pass_up(state.stack_gradients, place, by_prefix), totals
+            )
 
+        def start(stack: Kept) -> Backward:
+            totals = self.placement.map_lanes(empty_totals, axes=(None, 0))(trainable, self._zero)
+            return Backward(stack, self._empty_stack(lanes, "float32"), totals)
+
+        def lower(length: int, prefix_size: int) -> list[Any]:
+            move = Move(False, [BLANK] * self.placement.lanes, length, prefix_size)
+            row, place, prefix = self._inputs(move, state.stack)
+            return [
+                self._push.lower(state.stack, place, self._read_top(state.stack_gradients, place)),
+                self._pass_up.lower(state.stack_gradients, place, prefix),
+                score.lower(weights, np.float32(temperature), row, prefix),
+                add_gradient.lower(*arguments(state, move)[1]),
+            ]
+
+        state = start(self._empty_stack(lanes, self._kv_dtype))
+        self._compile(add_gradient, lanes, lower)
         for series in self._phases(lanes):
-            forks = [(self._copy(trunk), self.empty_totals(trainable, trunk)) for _ in series[1:]]
-            (trunk, totals), *forks = self._streams.fold(make, series, [(trunk, totals), *forks])
+            forks = [start(self._copy(state.stack)) for _ in series[1:]]
+            state, *forks = self._streams.fold(make, series, [state, *forks])
             while forks:
-                totals = self.placement.jit(_add, donate=(0,))(totals, forks.pop()[1])
-        gradient, sums = self.placement.total((totals.weights, totals.sums))
+                added = self.placement.jit(_add, donate=(0,))(state[1:], forks.pop()[1:])
+                state = Backward(state.stack, *added)
+        gradient, sums = self.placement.total(state.totals)
+        sums = jax.device_get(sums)
         means = {name: float(sums[name]) / max(float(sums["targets"]), 1) for name in MEANS}
         return gradient, means | {"loss": float(sums["loss"]), "tokens_computed": computed}
 
+    def score_step(self, with_entropy: bool) -> Any:
+        axes = None, None, 0, 0
+        return self.placement.map_lanes(score_row, self.config, with_entropy, axes=axes)
+
     def gradient_step(self, row_loss: RowLoss, with_entropy: bool) -> Any:
-        axes = None, None, None, 0, 0, 0, 0
+        axes = None, None, None, 0, 0, 0, 0, 0
         return self.placement.map_lanes(
-            add_row_gradient, self.config, row_loss, with_entropy, axes=axes, donate=(6,)
+            add_row_gradient, self.config, row_loss, with_entropy, axes=axes, donate=(7,)
         )
 
-    def pad(self, rows: Sequence[Row], length: int) -> PaddedRow:
-        tiling = CPU_TILING if self.placement.on_cpu else ACCELERATOR_TILING
-        return self.placement.stack(
-            [pad_row(self.config, row, length, self.trunk_capacity, *tiling) for row in rows]
+    def _compile(self, program: Any, lanes: Lanes, lower: Callable[[int, int], list[Any]]) -> None:
+        """Every length at once, side by side, so that no later step stalls on a short row."""
+        depths = [row.depth for rows in lanes for row in all_rows(rows)]
+        if not depths or (program, size := self._prefix_size(max(depths))) in self._compiled:
+            return
+        self._compiled.add((program, size))
+        lowered = [each for length in self.lengths for each in lower(length, size)]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(lambda each: each.compile(), lowered))
+
+    def _inputs(self, move: Move, stack: Kept) -> tuple[PaddedRow, Place, Kept]:
+        placement, sizes = self.placement, (move.length, move.prefix_size)
+        tiling = CPU_TILING if placement.on_cpu else GPU_TILING if placement.on_gpu else TPU_TILING
+        row = placement.stack([pad_row(self.config, row, *sizes, tiling) for row in move.rows])
+        place = placement.stack([prefix_stack.place_of(row, move.length) for row in move.rows])
+        read = self._on_lanes(prefix_stack.read_prefix, move.prefix_size, arguments=2)
+        return row, place, read(stack, place)
+
+    def _empty_stack(self, lanes: Lanes, kv_dtype: str) -> Kept:
+        rows = [BLANK, *(row for rows in lanes for row in all_rows(rows))]
+        capacity = self._prefix_size(max(row.depth for row in rows))
+        levels = (
+            _doubled_to(4, max(row.level for row in rows) + 1) if self.config.is_recurrent else 0
         )
+        sizes = self.config, capacity, levels, kv_dtype
+        return self._on_lanes(prefix_stack.empty_stack, *sizes, arguments=1)(self._zero)
 
-    def empty_trunk(self) -> Kept:
-        sizes = self.trunk_capacity, self.trunk_levels
-        return self.placement.map_lanes(empty_trunk, self.config, *sizes, axes=(0,))(self._zero)
+    def _on_lanes(self, function: Any, *static: Any, arguments: int, **options: Any) -> Any:
+        """For a function each of whose `arguments` has an entry for each lane."""
+        return self.placement.map_lanes(function, *static, axes=(0,) * arguments, **options)
 
-    def empty_totals(self, trainable: Weights, trunk: Kept) -> Any:
-        make = self.placement.map_lanes(empty_totals, axes=(None, 0, 0))
-        return make(trainable, trunk, self._zero)
+    def _prefix_size(self, depth: int) -> int:
+        return _doubled_to(self.smallest_prefix, depth)
+
+    @property
+    def _kv_dtype(self) -> str:
+        # A CPU's loops are slow on bfloat16, and its stored bits can have no gradient.
+        return "float32" if self.placement.on_cpu else self.config.dtype
 
     @property
     def _zero(self) -> Any:
@@ -179,34 +241,35 @@ class Passes:
 
     def _lay_out(self, sequences: Sequence[TrainingSequence]) -> tuple[Lanes, int]:
         """This host's rows, and the number of tokens in those of all hosts."""
-        refuse_known_faults(self.config, self.placement)
         count = self.placement.lanes
         shares = share_out(sequences, count * jax.process_count()) if sequences else []
         packed = [pack(share, self.row_length) for share in shares]
         lanes = packed[count * jax.process_index() :][:count]
-        for row in (row for rows in lanes for row in all_rows(rows)):
-            while row.depth > self.trunk_capacity:
-                self.trunk_capacity *= 2
-            while self.config.is_recurrent and row.level >= self.trunk_levels:
-                self.trunk_levels *= 2
         return lanes, sum(len(row) for rows in packed for row in all_rows(rows))
 
     def _phases(self, lanes: Lanes) -> Iterator[list[list[Move]]]:
-        """For each phase, the moves of each stream. Streams start from copies of one trunk."""
+        """For each phase, the moves of each stream. Streams start from copies of one stack."""
         if stream_count(self.placement) == 1:
             yield [list(self._in_step([walk(rows) for rows in lanes]))]
         else:
             for walks in _in_two(lanes[0] if lanes else ()):
-                yield [list(self._in_step([own])) for own in walks]
+                yield [list(self._in_step([one_walk])) for one_walk in walks]
 
     def _in_step(self, walks: Sequence[Walk]) -> Iterator[Move]:
         """All lanes run the same program, so a lane whose next move differs gets a blank row."""
-        queues = [deque(own) for own in walks]
+        queues = [deque(one_walk) for one_walk in walks]
         while any(queues):
             entering = any(queue and queue[0][1] for queue in queues)
             rows = [q.popleft()[0] if q and q[0][1] == entering else BLANK for q in queues]
             needed = max(max(len(row), len(row.targets.source) / TARGETS_PER_TOKEN) for row in rows)
-            yield entering, rows, min(length for length in self.lengths if length >= needed)
+            length = min(length for length in self.lengths if length >= needed)
+            yield Move(entering, rows, length, self._prefix_size(max(row.depth for row in rows)))
+
+
+def _doubled_to(size: int, needed: int) -> int:
+    while size < needed:
+        size *= 2
+    return size
 
 
 def _in_two(rows: Sequence[Row]) -> Iterator[list[Walk]]:

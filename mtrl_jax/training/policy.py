@@ -1,6 +1,6 @@
 """A model with its weights: what is scored, sampled from, trained and saved."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from mtrl_jax.records import Episode, Message, Sample, ToolSchema
 from mtrl_jax.rollouts.responders import ModelResponder
 from mtrl_jax.runs.folder import RunFolder
 from mtrl_jax.sampling.sampler import BatchingSampler
+from mtrl_jax.training import device_check
 from mtrl_jax.training.passes import Passes
 
 Scored = Sequence[Sequence[int] | np.ndarray | Episode]
@@ -41,6 +42,7 @@ class Policy:
     version: int = 0
     """Rises with each change of the weights. Samples record it."""
     run: RunFolder | None = field(default=None, repr=False)
+    passed_checks: set[object] = field(default_factory=set, repr=False)
 
     @classmethod
     def of(
@@ -84,7 +86,14 @@ class Policy:
 
     def score(self, batch: Batch, with_entropy: bool = False) -> np.ndarray:
         """The log-probs of a batch's tokens, and their entropies or else 0: [2, tokens]."""
+        self.check_device(device_check.check_scores)
         return self.passes.forward(self.weights, batch.sequences, self.temperature, with_entropy)
+
+    def check_device(self, check: Callable[[Model, Weights, Passes], None]) -> None:
+        """On an accelerator, runs a check once for this policy and those that it becomes."""
+        if device_check.is_needed() and check not in self.passed_checks:
+            check(self.model, self.weights, self.passes)
+            self.passed_checks.add(check)
 
     def save(self, out: str | Path, *, merge: bool = False) -> Path:
         """Write a PEFT adapter; or a whole model, with `merge` or if there is no adapter."""
@@ -98,10 +107,18 @@ class Policy:
     def responding(self, shares_time: bool = False) -> Iterator[ModelResponder]:
         model = self.model
         sampler = BatchingSampler(
-            model.config, self.stop_ids, model.cache_tokens, model.placement, shares_time
+            model.config,
+            self.stop_ids,
+            model.cache_tokens,
+            model.placement,
+            self.recipe.draft_tokens,
+            shares_time,
         )
         with closing(sampler):
             sampler.start(self.weights, self.version)
+            if device_check.is_needed():
+                device_check.check_sampler(model, self.weights, sampler.decoders[0])
+                sampler.publish(self.weights, self.version)  # which empties the cache
             yield ModelResponder(model.chat, sampler, model.window)
 
     def _score_each(self, sequences: Scored, with_entropy: bool) -> list[np.ndarray]:

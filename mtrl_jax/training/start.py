@@ -9,7 +9,6 @@ from mtrl_jax.runs.folder import RunFolder
 from mtrl_jax.training import warm_start
 from mtrl_jax.training.journal import Journal
 from mtrl_jax.training.learner import Learner
-from mtrl_jax.training.passes import refuse_known_faults
 from mtrl_jax.training.plan import Plan
 from mtrl_jax.training.policy import Policy
 from mtrl_jax.training.sources import at_step
@@ -17,7 +16,6 @@ from mtrl_jax.training.sources import at_step
 
 def start_learner(plan: Plan, journal: Journal) -> tuple[Learner, int]:
     """With the last finished step: -1 before step 0 is validated."""
-    refuse_known_faults(plan.model.config, plan.model.placement)
     recipe, resumes = plan.recipe, bool(hosts.gather(journal.checkpoints.steps())[0])
     policy = Policy.of(plan.model, recipe, plan.model.load_weights(recipe.seed))
     if not resumes:

@@ -21,13 +21,11 @@ from random_models import (
 from sharded_family import TOKENS, open_policy
 from transformers import AutoConfig
 
-from mtrl_jax import UserError, load_policy, train
+from mtrl_jax import UserError, load_policy
 from mtrl_jax.model import experts, tensor_files
 from mtrl_jax.model.config import Recurrence, read_config
 from mtrl_jax.model.families import FAMILIES, MULTIMODAL
 from mtrl_jax.model.huggingface import unpack_mxfp4
-from mtrl_jax.model.loading import Model
-from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.recurrence import Branches, Recurring, recur, state_shapes
 from mtrl_jax.model.triangular import solve_lower
 
@@ -125,17 +123,6 @@ def test_frozen_experts_are_loaded_narrow_and_routers_exactly(tmp_path):
     assert layer["experts"]["down_proj"].itemsize == layer["in_proj_z"]["weight"].itemsize == 2
     assert layer["router"]["weight"].dtype == layer["conv1d"].dtype == np.float32
     assert not {"experts", "router", "gate_proj"} & set(policy.trainable["lora"]["layers"]["0"])
-
-
-def test_a_recurrent_model_is_neither_trained_nor_scored_on_a_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(Placement, "on_gpu", True)
-    assert len(load_policy(write_model(tmp_path / "a", "llama")).logprobs([[1, 2, 3]])[0]) == 2
-    policy = load_policy(folder := write_model(tmp_path / "b", "qwen3_5_moe"))
-    with pytest.raises(UserError, match="recurrent layers"):
-        policy.logprobs([[1, 2, 3]])
-    monkeypatch.setattr(Model, "load_weights", None)  # it should not wait for those
-    with pytest.raises(UserError, match="recurrent layers"):
-        train({"model_name_or_path": str(folder), "env": "refund", "mlflow_experiment": None})
 
 
 def test_a_tokenizer_may_exceed_the_model_only_by_tokens_that_no_prompt_can_hold(tmp_path):

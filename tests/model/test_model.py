@@ -5,16 +5,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import GRANITE, downloaded
-from random_models import REFERENCE, SHAPE, SMALL, plain_logits, write_reference_model
+from helpers import GRANITE, downloaded, only_on_a_cpu
+from random_models import REFERENCE, SHAPE, SMALL, write_reference_model
 
 from mtrl_jax import UserError
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.huggingface import load_config, load_params
-from mtrl_jax.model.logprobs import target_logprobs
+from mtrl_jax.model.logprobs import head_gradient, target_logprobs
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.precision import linear
-from mtrl_jax.sampling.stages import Draws, draw
+from mtrl_jax.model.reference import reference_logits
+from mtrl_jax.sampling.forward import Draws, draw
 
 LLAMA = SHAPE | {"model_type": "llama"}
 RANDOM_MODELS = sorted(p.stem for p in REFERENCE.glob("*.json") if "shapes" in p.read_text())
@@ -26,15 +27,18 @@ HYBRID = {"model_type": "granitemoehybrid"}
 def logits_from(folder, tokens):
     config = load_config(folder)
     weights = {"params": load_params(folder, config, Placement.local(), frozen=True)}
-    return np.asarray(jax.jit(plain_logits, static_argnums=0)(config, weights, np.array(tokens)))
+    return np.asarray(
+        jax.jit(reference_logits, static_argnums=0)(config, weights, np.array(tokens))
+    )
 
 
 def both_sides(hidden, head, temperature=1.0, top_p=1.0, **config):
     """500 draws from one distribution, with the sampler's and the learner's log-probs."""
     config, head, hidden = replace(SMALL, **config), jnp.array(head), jnp.array([hidden])
     rows, uniforms = np.zeros(500, int), np.random.default_rng(0).random((500, 2))
-    draws = Draws(np.array([temperature]), np.array([top_p]), rows, uniforms)
-    tokens, sampled, _ = jax.jit(draw, static_argnums=0)(config, head, hidden, draws)
+    draws = Draws(rows[:1], np.array([temperature]), np.array([top_p]), rows, uniforms[None])
+    outer = {"params": {"embed_tokens": head, "lm_head": head}}
+    ((tokens, sampled, _),) = jax.jit(draw, static_argnums=0)(config, outer, hidden, draws)
     tokens = tokens.astype(int)
     learned, _ = jax.jit(target_logprobs, static_argnums=0)(
         config, head, hidden, rows, tokens, temperature or 1.0
@@ -136,18 +140,18 @@ def test_logits_are_float32_when_products_are_bfloat16():
     assert logprobs[tokens == 0] == pytest.approx(-0.66239, abs=1e-5)
 
 
+@only_on_a_cpu
 def test_logits_never_exist_for_a_whole_row():
     config = replace(SMALL, token_count=151_936)
 
-    def total(hidden, head, targets):
-        return target_logprobs(config, head, hidden, targets, targets, 1.0)[0].sum()
+    def gradients(hidden, head, targets):
+        def loss_of(scores, _):
+            return scores.sum(), {}
+
+        return head_gradient(config, loss_of, head, hidden, targets, targets, 1.0, True, True)
 
     shapes = ((4096, 256), "float32"), ((151_936, 256), "float32"), ((4096,), "int32")
-    compiled = (
-        jax.jit(jax.grad(total, (0, 1)))
-        .lower(*(jax.ShapeDtypeStruct(*s) for s in shapes))
-        .compile()
-    )
+    compiled = jax.jit(gradients).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30
 
 

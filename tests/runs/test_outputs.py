@@ -18,7 +18,6 @@ from helpers import (
     play,
     wait_until,
 )
-from random_models import plain_logits
 
 from mtrl_jax import (
     Environment,
@@ -32,6 +31,7 @@ from mtrl_jax import (
     serve,
     train,
 )
+from mtrl_jax.model.reference import reference_logits
 from mtrl_jax.runs.episodes import write_episodes
 from mtrl_jax.runs.folder import RunFolder
 from mtrl_jax.runs.steps import choose_steps
@@ -137,7 +137,7 @@ def test_peft_reproduces_our_logits_from_both_exports(tiny_run):
     )
     messages, tools = env.opening(env.all_tasks[0]), [tool.schema for tool in env.tools]
     tokens = policy.model.chat.encode_prompt(messages, tools)
-    ours = jax.jit(plain_logits, static_argnums=0)(
+    ours = jax.jit(reference_logits, static_argnums=0)(
         policy.model.config, policy.weights, np.array(tokens)
     )
 

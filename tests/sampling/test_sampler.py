@@ -8,35 +8,40 @@ import pytest
 from helpers import only_on_a_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_models import FAMILIES, SHAPE, SMALL, plain_logits, random_weights, reference_config
+from random_models import FAMILIES, SHAPE, SMALL, SMALL_SHAPES, random_weights, reference_config
 
 from mtrl_jax import RunError
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.reference import reference_logits
 from mtrl_jax.records import Sampling
-from mtrl_jax.sampling import cached_model, decoder
+from mtrl_jax.sampling import decoder
 from mtrl_jax.sampling.request import Request
-from mtrl_jax.sampling.rounds import Tier
 from mtrl_jax.sampling.sampler import BatchingSampler
+from mtrl_jax.sampling.shapes import ACCELERATOR_SHAPES
 
 CAPACITY = 512
 WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
-full_forward = jax.jit(plain_logits, static_argnums=0)
+full_forward = jax.jit(reference_logits, static_argnums=0)
 
 
-def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False, config=SMALL):
-    sampler = BatchingSampler(config, stop_ids, CAPACITY, Placement.local(), shares_time)
+def run(scenario, stop_ids=(), weights=WEIGHTS, shares_time=False, config=SMALL, drafts=0):
+    sampler = BatchingSampler(config, stop_ids, CAPACITY, Placement.local(), drafts, shares_time)
     with closing(sampler):
         sampler.start(weights)
         return asyncio.run(scenario(sampler))
 
 
-def assert_exact(sample, weights=WEIGHTS, temperature=1.0, config=SMALL, tolerance=2e-4):
+def assert_exact(sample, *model, **options):
+    assert logprob_gaps(sample, *model, **options).max() < 2e-4
+
+
+def logprob_gaps(sample, weights=WEIGHTS, temperature=1.0, config=SMALL):
     tokens = np.array([*sample.prompt_ids, *sample.ids])
     logits = np.asarray(full_forward(config, weights, np.pad(tokens, (0, CAPACITY - len(tokens)))))
     logits = logits[len(sample.prompt_ids) - 1 : len(tokens) - 1] / temperature
     expected = logits[np.arange(len(logits)), sample.ids] - np.log(np.exp(logits).sum(-1))
-    assert sample.logprobs == pytest.approx(expected, abs=tolerance)
+    return np.abs(expected - sample.logprobs)
 
 
 def conversations(seed):
@@ -63,35 +68,36 @@ def conversations(seed):
 @settings(max_examples=6)
 @given(st.integers(0, 10**6))
 def test_cached_decoding_equals_the_full_forward_pass(seed):
-    for sample in run(conversations(seed)):
+    for sample in run(conversations(seed), drafts=seed % 2 * 8):
         assert_exact(sample, temperature=0.8)
 
 
-@pytest.fixture
-def one_shape(monkeypatch):
-    tiers = [Tier(16, 4, [(2, 64)]), Tier(1, 1, [(4, 32)])]
+@pytest.fixture(params=SMALL_SHAPES)
+def one_shape(request, monkeypatch):
+    """A CPU's way of running a pass, and an accelerator's, each with one size."""
     for name in ("CPU_SHAPES", "ACCELERATOR_SHAPES"):
-        monkeypatch.setattr(decoder, name, decoder.Shapes((64,), tiers, 4, 16))
+        monkeypatch.setattr(decoder, name, SMALL_SHAPES[request.param])
 
 
 @only_on_a_cpu
-def test_a_pool_that_grows_gives_the_same_samples(one_shape, monkeypatch):
+def test_a_cache_that_grows_gives_the_same_samples(monkeypatch):
     async def scenario(sampler):
-        pools = sampler.decoders[0].model.pools
-        before = len(pools[0]["keys"])
-        return await conversations(1)(sampler), (before, len(pools[0]["keys"]))
+        runner = sampler.decoders[0].runner
+        before = len(runner.caches[0]["keys"])
+        return await conversations(1)(sampler), (before, len(runner.caches[0]["keys"]))
 
-    whole, sizes = run(scenario)
-    assert sizes == (CAPACITY, CAPACITY)
-    monkeypatch.setattr(cached_model, "FIRST_CPU_SLOTS", 200)
-    assert run(scenario) == (whole, (200, CAPACITY))
+    monkeypatch.setattr(decoder, "CPU_SHAPES", SMALL_SHAPES["cpu"])
+    whole, pages = run(scenario)
+    assert pages == (64, 64)
+    monkeypatch.setattr(decoder, "CPU_SHAPES", replace(SMALL_SHAPES["cpu"], first_pages=25))
+    assert run(scenario) == (whole, (25, 64))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_cached_decoding_equals_the_full_forward_pass(family, one_shape):
     weights = random_weights(config := reference_config(family))
     for seed in range(3):
-        for sample in run(conversations(seed), weights=weights, config=config):
+        for sample in run(conversations(seed), weights=weights, config=config, drafts=4 * seed):
             assert_exact(sample, weights, 0.8, config)
 
 
@@ -110,10 +116,10 @@ def test_recurrent_layers_share_prefixes_too(one_shape):
         samples = []
 
         async def cost(*prompts, length=1):
-            before = sampler.decoders[0].tokens_computed
+            before = sampler.counts["computed"]
             turns = (sampler.generate(own, Sampling(length), n) for n, own in enumerate(prompts))
             samples.extend(await asyncio.gather(*turns))
-            return sampler.decoders[0].tokens_computed - before
+            return sampler.counts["computed"] - before
 
         assert await cost(*[shared + [1] * 9, shared + [2] * 9] * 4, length=5) <= 160 + 18 + 8 * 4
         first = samples[0]
@@ -130,8 +136,10 @@ def test_recurrent_layers_share_prefixes_too(one_shape):
 
 
 def test_the_accelerators_shapes_give_the_same(monkeypatch):
-    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.ACCELERATOR_SHAPES._replace(sizes=(128,)))
-    for sample in run(conversations(0)):
+    monkeypatch.setattr(
+        decoder, "CPU_SHAPES", replace(ACCELERATOR_SHAPES, token_counts=(128,), logit_counts=(128,))
+    )
+    for sample in run(conversations(0), drafts=16):
         assert_exact(sample, temperature=0.8)
 
 
@@ -141,7 +149,7 @@ def test_a_shared_prompt_and_earlier_turns_are_computed_once():
         group = await asyncio.gather(
             *(sampler.generate(prompt, Sampling(5), seed) for seed in range(8))
         )
-        assert sampler.decoders[0].tokens_computed <= 200 + 8 * 4
+        assert sampler.counts["computed"] <= 200 + 8 * 4
         assert sum(200 - sample.cached_tokens for sample in group) == 200
         later = await sampler.generate([*prompt, *group[0].ids, 1, 2], Sampling(1), 0)
         assert later.cached_tokens == 204
@@ -196,14 +204,14 @@ def test_nothing_compiles_after_the_start(caplog):
             try:
                 for count in (1, 9, 40, 150):
                     sampler.publish(OTHER_WEIGHTS, count)
-                    sampling = Sampling(3, count / 10, 0.9)
+                    sampling = Sampling(3, count / 10)
                     await asyncio.gather(
                         *(sampler.generate([n % 48], sampling, n) for n in range(count))
                     )
             finally:
                 jax.config.update("jax_log_compiles", False)
 
-    run(scenario)
+    run(scenario, drafts=16)
     assert "XLA compilation" not in caplog.text
 
 
@@ -234,7 +242,7 @@ def test_episodes_that_outgrow_the_cache_take_turns_rather_than_evict_each_other
     async def scenario(sampler):
         sampler.expect(members)
         await asyncio.gather(*(converse(sampler, member) for member in range(members)))
-        return sampler.decoders[0].tokens_computed
+        return sampler.counts["computed"]
 
     distinct = len(shared) + members * turns * 10
     assert distinct > 2.5 * CAPACITY
@@ -257,13 +265,13 @@ def test_a_long_prompt_and_an_extreme_temperature_harm_no_neighbour(monkeypatch)
 
 
 def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
-    engine = decoder.Decoder(SMALL, (), CAPACITY, Placement.local())
+    engine = decoder.Decoder(SMALL, CAPACITY, Placement.local())
     engine.load(WEIGHTS, 0)
     replying, joining = Request([1, 2], Sampling(9), 0), Request([3] * 300, Sampling(1), 1)
     engine.step([replying])
     for _ in range(3):
         engine.step([joining, replying])
-    assert (len(replying.logprobs), len(joining.path)) == (4, 3 * 63)
+    assert (len(replying.logprobs), joining.cached.length) == (4, 3 * 63)
     assert_exact(replying.sample())
 
 
@@ -284,9 +292,9 @@ def test_an_accelerators_layers_give_the_same(memory, one_shape, monkeypatch):
 
 
 @pytest.mark.parametrize("kv_heads", [pytest.param(1, marks=pytest.mark.slow), 8])
-def test_every_shape_of_round_runs_in_bfloat16(kv_heads, monkeypatch):
-    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.CPU_SHAPES._replace(sizes=(256,)))
+def test_bfloat16_is_close(kv_heads, one_shape):
     config = read_config(SHAPE | {"model_type": "llama", "num_key_value_heads": kv_heads})
     weights, rounded = random_weights(config), replace(config, dtype="bfloat16")
-    for sample in run(conversations(0), weights=weights, config=rounded):
-        assert_exact(sample, weights, 0.8, config, tolerance=0.3)
+    samples = run(conversations(0), weights=weights, config=rounded)
+    gaps = np.concatenate([logprob_gaps(sample, weights, 0.8, config) for sample in samples])
+    assert gaps.max() < 0.3 and 0 < gaps.mean() < 0.03

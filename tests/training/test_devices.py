@@ -7,20 +7,25 @@ import numpy as np
 import pytest
 from helpers import ROOT, arguments, background, cpu_devices, free_port, wait_until
 from on_devices import exercise, few_shapes
-from random_models import FAMILIES, as_batch, flat, random_episodes, random_policy, reference_config
+from random_models import (
+    FAMILIES,
+    as_batch,
+    flat,
+    gradient_inputs,
+    random_episodes,
+    random_policy,
+    reference_config,
+)
 
 from mtrl_jax import train
 from mtrl_jax.algorithms.objective import Objective
-from mtrl_jax.algorithms.packing import pack
-from mtrl_jax.model import hosts
+from mtrl_jax.model import hosts, runtime
 from mtrl_jax.model.placement import Placement
-from mtrl_jax.model.transformer import split_trainable
 from mtrl_jax.records import Sampling
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.runs.folder import RunFolder
 from mtrl_jax.sampling.decoder import Decoder
 from mtrl_jax.sampling.request import Request
-from mtrl_jax.training.rows import pad_targets
 
 
 @pytest.mark.parametrize(
@@ -54,22 +59,14 @@ def test_the_steps_lower_for_accelerators(platform, family, monkeypatch):
     monkeypatch.setattr(Placement, "on_cpu", False)
     config = replace(reference_config(family), dtype="bfloat16", remat=True)
     policy, batch = random_policy(config, 2048), as_batch(random_episodes(0))
-    passes, (row,) = policy.passes, pack(batch.sequences, 2048)
-    gradient_inputs = (
-        *split_trainable(policy.weights),
-        np.float32(1),
-        passes.pad([row], 2048),
-        pad_targets(row, 2048, batch.tokens),
-        trunk := passes.empty_trunk(),
-        passes.empty_totals(policy.trainable, trunk),
-    )
+    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
+    inputs = gradient_inputs(policy, batch)
 
     lowered, jit = [], Placement.jit
 
     def exporting(*arguments, **keywords):
         def run(*inputs):
             exported = jax.export.export(step, platforms=[platform])(*inputs)
-            assert exported.platforms == (platform,)
             lowered.append(exported.mlir_module())
             return jax.tree.map(jnp.zeros_like, step.eval_shape(*inputs))
 
@@ -78,13 +75,14 @@ def test_the_steps_lower_for_accelerators(platform, family, monkeypatch):
 
     monkeypatch.setattr(Placement, "jit", exporting)
     policy.model.placement.map_lanes.cache_clear()
-    passes.gradient_step(Objective(), False)(*gradient_inputs)
+    policy.passes.gradient_step(Objective(), False)(*inputs)
     policy.model.placement.map_lanes.cache_clear()
     assert "xbf16>" in lowered.pop()
-    decoder = Decoder(config, (), 4096, Placement.local())
-    decoder.model.load(policy.weights)
+    decoder = Decoder(config, 4096, Placement.local())
+    decoder.load(policy.weights, 0)
+    lowered.clear()
     decoder.step([Request([1, 2, 3], Sampling(1), 0)])
-    assert sum("xbf16>" in module for module in lowered) > 3
+    assert ["xbf16>" in module for module in lowered] == [True, True]
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from random_models import (
     SMALL,
     as_batch,
     flat,
-    plain_logits,
+    gradient_inputs,
     plain_scores,
     random_episodes,
     random_learner,
@@ -27,12 +27,11 @@ from random_models import (
 from mtrl_jax import Objective, UserError
 from mtrl_jax.algorithms.optimizer import adam
 from mtrl_jax.algorithms.packing import all_rows, pack
-from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.reference import reference_logits
 from mtrl_jax.model.transformer import split_trainable
 from mtrl_jax.records import Sample
 from mtrl_jax.settings import OptimizerSettings
 from mtrl_jax.training.learner import apply_update
-from mtrl_jax.training.rows import pad_targets
 
 OBJECTIVE = Objective("importance_sampling")
 
@@ -42,7 +41,7 @@ def turn_gradient(config, weights, tokens, is_target, sampling_logprobs, advanta
     trainable, frozen = split_trainable(weights)
 
     def loss(trainable):
-        logits = plain_logits(config, trainable | frozen, tokens) / 0.7
+        logits = reference_logits(config, trainable | frozen, tokens) / 0.7
         logprobs = jax.nn.log_softmax(logits)[jnp.arange(LONGEST), jnp.roll(tokens, -1)]
         return -0.02 * advantage * (is_target * jnp.exp(logprobs - sampling_logprobs)).sum()
 
@@ -92,13 +91,10 @@ def test_the_packed_gradient_is_the_turn_by_turn_one(config, row_length, seed):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_packed_gradient_is_the_turn_by_turn_one(family, monkeypatch, request):
+def test_each_familys_packed_gradient_is_the_turn_by_turn_one(family):
     config = replace(reference_config(family), lora_rank=0)
-    if config.is_recurrent and Placement.local().on_gpu:
-        monkeypatch.setattr(Placement, "on_gpu", False)
-        request.applymarker(pytest.mark.xfail(reason="the fault for which this is refused"))
     learner, levels = random_learner(config, temperature=0.7), set()
-    learner.policy.passes.row_length, learner.policy.passes.trunk_levels = 32, 16
+    learner.policy.passes.row_length = 32
     for episodes in map(random_episodes, range(4)):
         batch = as_batch(episodes)
         levels |= {row.level for row in all_rows(pack(batch.sequences, 32))}
@@ -175,7 +171,7 @@ def test_bfloat16_is_close_and_keeps_trained_weights_in_float32():
     optimizer, weight = adam(OptimizerSettings()), jnp.array([0.02])
     update, state = jax.jit(partial(apply_update, optimizer)), optimizer.init(weight)
     for _ in range(1000):
-        weight, state = update(weight, state, jnp.ones(1), 1e-6)
+        weight, state, _ = update(weight, state, jnp.ones(1), 1e-6)
     assert float(weight[0]) == pytest.approx(0.019, abs=1e-5)
 
 
@@ -241,14 +237,22 @@ def test_the_kl_penalty_starts_at_zero_and_pulls_back():
     assert 0 < losses[-1] < losses[0] / 2
 
 
-def test_nothing_compiles_after_the_first_step(caplog):
+@pytest.mark.parametrize("loss", ["importance_sampling", "gspo"])
+def test_nothing_compiles_after_the_first_step(loss, caplog):
+    def batch(seed):
+        """Of one number of episodes, and a number of tokens within one power of two."""
+        prompts = [[seed] * (40 * seed) + [n] * 9 for n in range(3)]
+        return as_batch(
+            [([Sample(p, [2] * (6 + seed), [-3.0] * (6 + seed))], [1.0]) for p in prompts]
+        )
+
     learner = random_learner()
     learner.policy.passes.lengths = [32, 48, 64]
-    learner.step(as_batch([([Sample([1], [2], [-3.0])], [1.0])]), OBJECTIVE, scale=0.01)
+    learner.step(batch(4), loss, scale=0.01)
     with jax.log_compiles():
         for seed in range(5):
             learner.policy = replace(learner.policy, temperature=0.5 + seed)
-            learner.step(as_batch(random_episodes(seed)[seed:]), OBJECTIVE, scale=0.001 * seed)
+            learner.step(batch(seed), loss, scale=0.001 * seed)
     assert "XLA compilation" not in caplog.text
 
 
@@ -258,11 +262,8 @@ def test_a_cpu_runs_every_product_of_the_bfloat16_backward_pass_in_bfloat16():
         random_policy(replace(SMALL, dtype="bfloat16", lora_rank=16)),
         as_batch(random_episodes(0)),
     )
-    passes, row = policy.passes, pack(batch.sequences, 64)[0]
-    inputs = np.float32(1), passes.pad([row], 64), pad_targets(row, 64, batch.tokens)
-    totals = passes.empty_totals(policy.trainable, trunk := passes.empty_trunk())
-    step = passes.gradient_step(OBJECTIVE, False)
-    program = step.lower(*split_trainable(policy.weights), *inputs, trunk, totals).compile()
+    step = policy.passes.gradient_step(OBJECTIVE, False)
+    program = step.lower(*gradient_inputs(policy, batch)).compile()
     types = dict(re.findall(r"(%\S+) = (\w+)\[", text := program.as_text()))
     products = re.findall(r" dot\((%\S+), .*op_name=(\S+)", text)
     assert len(products) > 30

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import ROOT, only_on_a_cpu
-from random_models import flat, plain_logits
+from random_models import flat
 
 import mtrl_jax
 from mtrl_jax import (
@@ -22,6 +22,7 @@ from mtrl_jax import (
     open_collector,
     read_episodes,
 )
+from mtrl_jax.model.reference import reference_logits
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def groups(start):
 def test_logprobs_and_entropies_of_ids_are_those_of_a_plain_pass(tiny_run):
     policy = load_policy(tiny_run, compute_dtype="float32", temperature=0.7, micro_batch_tokens=64)
     ids = np.random.default_rng(0).integers(200, size=150)
-    logits = jax.jit(plain_logits, static_argnums=0)(policy.model.config, policy.weights, ids)
+    logits = jax.jit(reference_logits, static_argnums=0)(policy.model.config, policy.weights, ids)
     plain = np.asarray(jax.nn.log_softmax(logits / 0.7))[:-1]
     whole, empty, single, prefix = policy.logprobs([ids, [], [5], ids[:9].tolist()])
     assert whole == pytest.approx(plain[range(149), ids[1:]], abs=2e-3)
