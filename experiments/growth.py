@@ -11,14 +11,14 @@ from workload import LIKE_CUSTOMER_SERVICE, W, in_own_process, print_result, tim
 
 WORKLOADS = {
     "W": W,
-    "30 turns": replace(W, turns=30),
+    "50 turns": replace(W, turns=50),
     "like customer_service": LIKE_CUSTOMER_SERVICE,
 }
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         work = WORKLOADS[sys.argv[1]]
-        print_result(time_steps(work, steps=4 if work == W else 1, rollout_timeout=3600))
+        print_result(time_steps(work, steps=4 if work == W else 1))
     else:
         results = {}
         for name, work in WORKLOADS.items():

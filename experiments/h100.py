@@ -3,8 +3,8 @@
 It needs Python 3.12, the JAX that the H100 was run with, and that JAX's compiler in a folder CUDA:
 
 pip install . jax==0.11.2
-pip install --no-deps --target CUDA jax-cuda13-pjrt==0.11.2 'nvidia-cuda-nvcc==13.0.*' \
-    'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-runtime==13.0.*' 'nvidia-nvvm==13.0.*'
+pip install --no-deps --target CUDA jax-cuda13-{pjrt,plugin}==0.11.2 \\
+    nvidia-{cuda-nvcc,cuda-crt,cuda-runtime,nvvm}=='13.0.*'
 python experiments/h100.py CUDA [RECIPE ...] [KEY=VALUE ...]
 
 It gives each recipe's memory per device, with the learner's micro-batch beneath the longest prefix
@@ -97,6 +97,9 @@ def load_compiler(folder):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
     from jax._src.lib import xla_client
 
+    os.environ["MOSAIC_GPU_RUNTIME_LIB_PATH"] = (
+        f"{folder}/jax_cuda13_plugin/libmosaic_gpu_runtime.so"
+    )
     os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={folder}/nvidia/cu13"
     jax.config.update("jax_platforms", "cpu")
     plugin = folder / "jax_plugins" / "xla_cuda13" / "xla_cuda_plugin.so"
@@ -133,26 +136,22 @@ def host_waits(programs):
     return text.count(" conditional(") + sum("known_trip_count" not in loop for loop in loops)
 
 
-def copied_arguments(program, names):
-    """The arguments, with one of these names in their path, that an operation only moves."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", program.as_text(), re.S | re.M))
-    sizes = {
-        math.prod(map(int, shape.split(",")))
-        for shape, path in re.findall(r"\[([\d,]+)\]\S* parameter\(.*op_name=\"(.*?)\"", program.as_text())
-        if any(name in path for name in names)
-    }
+def copies(program, least_size):
+    """The shapes of large bfloat16 arrays that an operation makes only by moving data."""
+    text = program.as_text()
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.S | re.M))
     fused = set(re.findall(r"calls=%([\w.-]+)", "".join(bodies.values())))
-    copies = []
+    found_copies = set()
     for line in "".join(body for name, body in bodies.items() if name not in fused).splitlines():
-        if not (found := re.search(r" = bf16\[([\d,]+)\]\S* ([\w-]+)\(", line)):
+        if not (found := re.search(r" = \(*bf16\[([\d,]+)\].*? ([a-z][\w-]*)\(%", line)):
             continue
         operations = {found[2]}
         if callee := re.search(r"calls=%([\w.-]+)", line):
             operations = set(re.findall(r"\S ([a-z][\w-]*)\(", bodies[callee[1]]))
         size = math.prod(map(int, found[1].split(",")))
-        if operations & MOVES and operations <= MOVES | FREE and size >= min(sizes):
-            copies.append(found[1] + " " + re.sub(r".*op_name=\"(.*?)\".*", r"\1", line)[-90:])
-    return copies
+        if operations & MOVES and operations <= MOVES | FREE and size >= least_size:
+            found_copies.add(found[1])
+    return sorted(found_copies)
 
 
 def learner_programs(config, recipe, placement, weights):
@@ -188,7 +187,11 @@ def learner_programs(config, recipe, placement, weights):
 
 def sampler_programs(decoder):
     """For each kind of pass, its programs. The device's draws are made up."""
-    placement, launch, rng = decoder.runner.placement, decoder.runner.launch, np.random.default_rng(0)
+    placement, launch, rng = (
+        decoder.runner.placement,
+        decoder.runner.launch,
+        np.random.default_rng(0),
+    )
     passes, latest = {}, []
 
     def note(inputs, draws):
@@ -239,11 +242,12 @@ def measure(devices, name, **keys):
     sizes["cache"] = bytes_per_device(decoder.runner.caches)
     sizes["sampler's temporaries"] = max(map(working_memory, passes.values()))
     sizes["sum"] = sum(sizes.values())
+    smallest_matrix = config.width * config.lora_rank // len(placement.devices)
     costs = {
         kind: {
             "launches": len(programs),
             "waits for the host": host_waits(programs),
-            "copies": sorted(set(copied_arguments(programs[0], ["_proj", "keys"]))),
+            "copies": copies(programs[0], smallest_matrix),
         }
         for kind, programs in passes.items()
     }

@@ -6,23 +6,26 @@ The three largest shapes are typed in, and were not read from the models' own co
 """
 
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
 
-import jax
+import jax.numpy as jnp
+import numpy as np
 
-from mtrl_jax.model import runtime
 from mtrl_jax.model.config import read_config
-from mtrl_jax.model.huggingface import named_tensors, save_params
-from mtrl_jax.model.transformer import initial_weights
+from mtrl_jax.model.huggingface import param_shapes, save_params, tensors_at
 
 KEYS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
     "tie_word_embeddings",
 )
+STRETCH = 4_000_037
+"""A prime, so that no two rows of a matrix are the same."""
 SHAPES = {
+    "toy": ("llama", 1024, 64, 128, 2, 4, 2, 8192, True),
     "smollm2": ("llama", 49152, 576, 1536, 30, 9, 3, 8192, True),
     "qwen3-4b": ("qwen3", 151936, 2560, 9728, 36, 32, 8, 262144, True),
     "qwen3-8b": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 40960, False),
@@ -41,16 +44,24 @@ CONFIGS["qwen3.6-27b"] |= {"linear_conv_kernel_dim": 4}
 
 
 def write_model(keys, tokenizer, out):
-    runtime.prepare()  # or JAX would take most of a GPU that other jobs share
-    config = read_config(keys)
+    """One tensor at a time, on the host, so that a model of any size can be written."""
+    config, rng = read_config(keys), np.random.default_rng(0)
+    # Drawing billions of numbers takes minutes, so each tensor repeats a stretch of these.
+    numbers = (0.02 * rng.standard_normal(2 * STRETCH, np.float32)).astype(jnp.bfloat16)
 
-    def draw(key):
-        params = initial_weights(config, key)["params"]
-        return jax.tree.map(lambda weight: weight.astype("bfloat16"), params)
+    def tensors():
+        for path, stack in param_shapes(config, frozen=False).items():
+            for name, layer in tensors_at(config, path):
+                shape = stack.shape[len(layer) :]
+                if "norm" in name or "scalar" in name:
+                    yield name, np.ones(shape, jnp.bfloat16)
+                else:
+                    stretch = numbers[rng.integers(STRETCH) :][: min(STRETCH, math.prod(shape))]
+                    yield name, np.resize(stretch, shape)
 
     shutil.copytree(tokenizer, out, ignore=shutil.ignore_patterns("*.safetensors*"))
     (out / "config.json").write_text(json.dumps(keys))
-    save_params(out, config, named_tensors(config, jax.jit(draw)(jax.random.key(0))))
+    save_params(out, config, tensors())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ import numpy as np
 
 from mtrl_jax import load_environment, load_policy
 from mtrl_jax.records import Sampling
-from mtrl_jax.sampling.decoder import CPU_SHAPES, Decoder
+from mtrl_jax.sampling.decoder import Decoder
+from mtrl_jax.sampling.page_cache import Span
 from mtrl_jax.sampling.request import Request
 
 TICKETS, TOKENS = 16, 32
@@ -34,11 +35,11 @@ def latest_routes(config):
     return np.sort(np.argsort(-scores)[..., : config.experts.active])
 
 
-class WatchedDecoder(Decoder):
-    def plan(self, requests):
-        planned = super().plan(requests)
-        self.rows = planned[2]
-        return planned
+def slots_of(cache, prefix):
+    """Of each of a cached sequence's tokens."""
+    if not prefix.length:
+        return []
+    return slots_of(cache, prefix.page.parent) + cache.slots([Span(prefix.page, 0, prefix.used)])
 
 
 def measure(name, dtype):
@@ -48,17 +49,19 @@ def measure(name, dtype):
     config, tasks = policy.model.config, load_environment("refund").all_tasks[:TICKETS]
     prompts = [policy.encode([{"role": "user", "content": task.prompt}]) for task in tasks]
     requests = [Request(prompt, Sampling(TOKENS), seed) for seed, prompt in enumerate(prompts)]
-    shapes = CPU_SHAPES._replace(sizes=(16, 256))
-    decoder, by_slot = WatchedDecoder(config, (), 4096, policy.model.placement, shapes), {}
+    decoder, by_slot = Decoder(config, 4096, policy.model.placement), {}
     decoder.load(policy.weights, 0)
+    launch, passes = decoder.runner.launch, []
+    decoder.runner.launch = lambda *inputs: (passes.append(inputs[0]), launch(*inputs))[1]
     while waiting := [request for request in requests if not request.done]:
         decoder.step(waiting)
-        routes = latest_routes(config)
-        by_slot |= {slot: routes[row] for slot, row in decoder.rows.items()}
+        decoder.wait()
+        routes, slots = latest_routes(config), passes[-1].slots[0].tolist()
+        by_slot |= dict(zip(slots, routes, strict=True))
     differs, gaps = [], []
     for request in requests:
         gaps.append(np.abs(policy.logprobs([request.tokens])[0][-TOKENS:] - request.logprobs))
-        sampled = np.stack([by_slot[slot] for slot in request.path])
+        sampled = np.stack([by_slot[slot] for slot in slots_of(decoder.cache, request.cached)])
         differs.append((sampled != latest_routes(config)[: len(sampled)]).any(-1)[-TOKENS:])
     differs, gaps = np.concatenate(differs), np.concatenate(gaps)
     return {

@@ -1,6 +1,6 @@
 """One training step of workload W, in mtrl_jax and in TRL. Needs the `bench` extra.
 
-python experiments/speed.py [--json] [--continuous-batching] [--micro-batch N]
+python experiments/speed.py [--json] [--continuous-batching] [--micro-batch N] [--against CHECKOUT]
 
 Each side runs in a process of its own, one after the other. Both ignore the end-of-turn token, so
 that every turn has W's length. No side's time includes loading, compiling or saving.
@@ -10,16 +10,11 @@ import argparse
 import json
 import os
 import statistics
-import tempfile
-import time
 import timeit
-from unittest.mock import patch
 
 import workload as w
+from trl_side import TRL_ENVIRONMENT, time_grpo
 from workload import W, in_own_process, print_result, time_steps
-
-# TRL was fastest with glibc keeping freed memory, which mtrl_jax arranges for itself.
-TRL_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def matmul_rate(dtype):
@@ -35,17 +30,12 @@ def matmul_rate(dtype):
     return 2 * size**3 / seconds
 
 
-def time_trl(folder, dtype, continuous_batching, micro_batch):
-    import torch
-    from datasets import Dataset
+def time_trl(dtype, continuous_batching, micro_batch):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
-    from trl import GRPOConfig, GRPOTrainer
 
-    chat = w.chat_format()
+    chat, lengths = w.chat_format(), []
     system, tasks, result = W.texts(chat)
-    on_gpu, lengths, starts, generated_at = torch.cuda.is_available(), [], [], []
-    micro_batch = micro_batch or (W.rollouts if on_gpu else 2)
 
     def look_up() -> str:
         """Look the order up."""
@@ -55,68 +45,33 @@ def time_trl(folder, dtype, continuous_batching, micro_batch):
         lengths.extend(map(len, completion_ids))
         return list(map(w.reward, completion_ids))
 
-    def always_a_call(*_, **__):
+    def always_a_call(_):
         call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
 
-    def now():
-        if on_gpu:
-            torch.cuda.synchronize()
-        return time.monotonic()
-
-    class Timed(GRPOTrainer):
-        def _generate(self, prompts):
-            starts.append(now())
-            generated = super()._generate(prompts)
-            generated_at.append(now())
-            return generated
-
-    model = AutoModelForCausalLM.from_pretrained(w.MODEL, dtype=getattr(torch, dtype))
+    model = AutoModelForCausalLM.from_pretrained(w.MODEL, dtype=dtype)
     adapter = LoraConfig(r=w.LORA_RANK, lora_alpha=64, target_modules="all-linear")
-    chat.tokenizer.response_template = {"replaced": "by always_a_call"}
-    prompts = [
-        [{"role": "system", "content": system}, {"role": "user", "content": t}] for t in tasks
-    ]
-    settings = GRPOConfig(
-        folder,
-        use_cpu=not on_gpu,
-        bf16=dtype == "bfloat16",
-        gradient_checkpointing=False,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=W.rollouts // micro_batch,
+    opening = {"role": "system", "content": system}
+    timed = time_grpo(
+        get_peft_model(model, adapter, autocast_adapter_dtype=False),
+        chat.tokenizer,
+        [{"prompt": [opening, {"role": "user", "content": task}]} for task in tasks],
+        [look_up],
+        reward,
+        always_a_call,
+        W.rollouts,
+        micro_batch,
         num_generations=W.group_size,
         max_completion_length=W.episode_tokens,
         generation_kwargs={"max_new_tokens": W.reply_tokens, "min_new_tokens": W.reply_tokens},
         max_tool_calling_iterations=W.turns - 1,
         use_transformers_continuous_batching=continuous_batching,
-        max_steps=4 if on_gpu else 1,
-        save_strategy="no",
-        report_to="none",
     )
-    trainer = Timed(
-        get_peft_model(model, adapter, autocast_adapter_dtype=False),
-        reward,
-        settings,
-        Dataset.from_dict({"prompt": prompts}),
-        processing_class=chat.tokenizer,
-        tools=[look_up],
-    )
-    with patch("trl.trainer.grpo_trainer.parse_response", always_a_call):
-        trainer.train()
-    ends = [*starts[1:], now()]
     # TRL leaves out the end-of-turn token of a turn that was cut off: one token less each.
     full = W.episode_tokens - W.prompt_tokens - (W.turns - 1)
     # Its continuous batching ignores min_new_tokens, so it does less work than W asks.
     assert (max if continuous_batching else statistics.median)(lengths) == full, lengths
-
-    def median_between(earlier, later):
-        spans = [end - start for start, end in zip(earlier, later, strict=True)]
-        return statistics.median(spans[1:] or spans)
-
-    return {
-        "rollout_s": median_between(starts, generated_at),
-        "update_s": median_between(generated_at, ends),
-    } | ({"device_peak_gb": torch.cuda.max_memory_allocated() / 1e9} if on_gpu else {})
+    return timed
 
 
 if __name__ == "__main__":
@@ -130,13 +85,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "--micro-batch", type=int, default=0, help="TRL's; default: 2 on a CPU, and all on a GPU"
     )
+    parser.add_argument("--against", help="a checkout of another commit, to time as well")
     options = parser.parse_args()
     if options.side == "mtrl_jax":
         print_result(time_steps(W, steps=4, compute_dtype=options.dtype or "auto"))
     elif options.side:
-        with tempfile.TemporaryDirectory() as folder:
-            dtype, is_continuous = options.dtype or "bfloat16", options.side != "trl"
-            print_result(time_trl(folder, dtype, is_continuous, options.micro_batch))
+        dtype, is_continuous = options.dtype or "bfloat16", options.side != "trl"
+        print_result(time_trl(dtype, is_continuous, options.micro_batch))
     else:
         # This process must leave a GPU's memory to the two sides.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -155,4 +110,7 @@ if __name__ == "__main__":
             "arithmetic_limit_s": W.operations / matmul_rate(dtype),
             "mtrl_jax": ours,
         }
+        if options.against:
+            checkout = os.path.abspath(options.against)
+            results["against"] = in_own_process("--side", "mtrl_jax", *shared, PYTHONPATH=checkout)
         print(json.dumps(results | rivals, indent=None if options.json else 1))

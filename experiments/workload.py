@@ -32,6 +32,10 @@ class Workload:
         return self.tasks * self.group_size
 
     @property
+    def sampled_tokens(self):
+        return self.rollouts * self.turns * self.reply_tokens
+
+    @property
     def prompt_tokens(self):
         return self.shared_tokens + self.task_tokens
 
@@ -50,8 +54,24 @@ class Workload:
         ]
         # A product costs 2. There are two forward passes, and frozen weights need no gradient.
         dense = (6 * LAYER_WEIGHTS + 8 * ADAPTER_WEIGHTS) * len(depths)
-        head = 6 * HEAD_WEIGHTS * self.rollouts * self.turns * self.reply_tokens
+        head = 6 * HEAD_WEIGHTS * self.sampled_tokens
         return dense + head + 16 * LAYERS * WIDTH * sum(depths)
+
+    def environment(self, chat):
+        """The environment, and the agent that plays it."""
+        from mtrl_jax import Environment
+
+        system, tasks, result = self.texts(chat)
+
+        async def agent(rollout):
+            messages = rollout.messages
+            for _ in range(self.turns):
+                messages += [await rollout.chat(messages), {"role": "tool", "content": result}]
+
+        def judge(episode):
+            return reward([sample.ids for sample in episode.samples])
+
+        return Environment({"train": tasks}, [look_up], instructions=system, reward=judge), agent
 
     def texts(self, chat):
         """The system prompt, tasks and tool result that give these lengths, template included."""
@@ -98,25 +118,27 @@ def chat_format():
     return ChatFormat.load(find_model(MODEL)[0])
 
 
-def time_steps(work, steps, **keys):
-    """Medians through `train`, without the first step, which compiles, if there are others."""
+def time_steps(work, steps, profile=None, **keys):
+    """Medians through `train`, without the first step, which compiles, if there are others.
+
+    With `profile`, one more step is run, and its trace is written to that folder.
+    """
     import jax
 
-    from mtrl_jax import Environment, read_episodes, train
+    from mtrl_jax import read_episodes, train
 
-    system, tasks, result = work.texts(chat_format())
+    def trace_last_step(row):
+        if row["step"] == steps:
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0
+            jax.profiler.start_trace(profile, create_perfetto_trace=True, profiler_options=options)
+        elif row["step"] > steps:
+            jax.profiler.stop_trace()
 
-    async def agent(rollout):
-        messages = rollout.messages
-        for _ in range(work.turns):
-            messages += [await rollout.chat(messages), {"role": "tool", "content": result}]
-
-    def pay(episode):
-        return reward([sample.ids for sample in episode.samples])
-
+    env, agent = work.environment(chat_format())
     recipe = {
         "model_name_or_path": MODEL,
-        "env": Environment({"train": tasks}, [look_up], instructions=system, reward=pay),
+        "env": env,
         "agent": agent,
         "lora_rank": LORA_RANK,
         "global_batch_size": work.tasks,
@@ -124,16 +146,16 @@ def time_steps(work, steps, **keys):
         "sampling_max_tokens": work.reply_tokens,
         "sampling_ignore_eos": True,  # so that every turn has its full length
         "max_turns": work.turns,
-        "max_steps": steps,
-        "max_epochs": steps,
+        "max_steps": steps + bool(profile),
+        "max_epochs": steps + 1,
         "max_steps_off_policy": 0,
         "max_update_kl": 0,  # TRL makes no such forward pass
         "mlflow_experiment": None,
     }
     with tempfile.TemporaryDirectory() as folder:
-        started = time.monotonic()
-        rows = train(recipe | keys, f"{folder}/run").metrics[1:]
-        elapsed = time.monotonic() - started
+        started, on_step = time.time(), trace_last_step if profile else None
+        rows = train(recipe | keys, f"{folder}/run", on_step=on_step).metrics[1 : steps + 1]
+        elapsed = os.path.getmtime(f"{folder}/run/checkpoints/{steps}") - started
         groups = read_episodes(f"{folder}/run/episodes/train-{steps:06}.jsonl")
     last = [episode.samples[-1] for group in groups for episode in group]
     assert all(row["analysis/batch_valid_ratio"] == 1 for row in rows)
@@ -148,6 +170,8 @@ def time_steps(work, steps, **keys):
     return {
         "rollout_s": rollout,
         "update_s": update,
+        "whole_step_s": step,
+        "learner_tokens_a_second": rows[-1]["training/tokens_computed"] / update,
         "load_and_compile_s": elapsed - steps * step,
         "prefill_tokens": rows[-1]["usage/prefill_tokens"],
         "logprob_gap": rows[-1]["training/logprob_gap"],

@@ -40,6 +40,15 @@ def test_quick_studies(name):
     assert "figure.png" in check_quick_mode(name)
 
 
+def test_the_gpus_benchmark_runs_at_toy_sizes():
+    pytest.importorskip("peft")
+    results = list(map(json.loads, run_study("gpu", "out", "--quick").stdout.splitlines()))
+    by_part = {result["part"]: result for result in results}
+    assert by_part["check"]["is_right"] and len(by_part["train_tiny"]["success"]) == 2
+    assert by_part["time_workload"]["logprob_gap"] < 0.05 < by_part["time_baseline"]["ms_a_token"]
+    assert list(Path("out/profile").rglob("perfetto_trace.json.gz"))
+
+
 def test_quick_study_of_twc():
     pytest.importorskip("textworld_express")
     if not shutil.which("java"):

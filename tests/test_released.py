@@ -11,7 +11,7 @@ import yaml
 import mtrl_jax
 from mtrl_jax.cli import mtrl
 from mtrl_jax.jobs.resuming import resumed_recipe
-from mtrl_jax.recipe import BUILT_IN, is_built_in, load_recipe
+from mtrl_jax.recipe import BUILT_IN, is_built_in, load_recipe, with_current_defaults
 from mtrl_jax.runs.folder import RunFolder
 
 RELEASED = Path(__file__).parent / "released"
@@ -60,6 +60,13 @@ def test_a_released_recipe_keeps_every_key():
     stored = yaml.safe_load(path.read_text())
     del stored["format_version"]
     assert stored.items() <= load_recipe(path).plain().items()
+
+
+def test_a_recipe_of_format_2_keeps_every_key_and_is_no_edit():
+    path = RELEASED / "recipe_2.yaml"
+    stored = yaml.safe_load(path.read_text())
+    assert with_current_defaults(stored) == (recipe := load_recipe(path).plain())
+    assert stored.pop("format_version") == 2 and stored.items() <= recipe.items()
 
 
 def test_a_released_recipe_keeps_its_behaviour():

@@ -82,5 +82,5 @@ def grouped_product(
     )
     matrices = jnp.where(jnp.arange(tiles) < tile_count, layer * weights.shape[1] + experts, -1)
     flat_x = x.astype(jnp.bfloat16).reshape(tiles * rows, k)
-    outputs = run(flat_x, jax.lax.collapse(weights, 0, 2), matrices)
+    outputs = run(flat_x, jax.lax.collapse(weights, 0, 2).astype(jnp.bfloat16), matrices)
     return outputs.astype(jnp.float32).reshape(tiles, rows, n)

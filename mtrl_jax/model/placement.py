@@ -26,6 +26,8 @@ _HEADS_AXES = {"kv": -2, "memory": -3, "keys": -3, "values": -3}
 SMALL_SHARE = 0.3
 """Of the devices' memory."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
+# XLA would join products that share an operand by copying their weights together, in every call.
+_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Placement:
             return jax.lax.with_sharding_constraint(results, self.shardings(results))
 
         placed.__name__ = function.__name__
-        options = _CPU_OPTIONS if self.on_cpu else None
+        options = _CPU_OPTIONS if self.on_cpu else _GPU_OPTIONS if self.on_gpu else None
         return jax.jit(placed, donate_argnums=donate, compiler_options=options)
 
     @cache  # noqa: B019

@@ -20,8 +20,8 @@ def reference_logits(config: ModelConfig, weights: Weights, tokens: Array) -> Ar
 
     def mix(mixer: Mixer, inputs: Any, _: None) -> tuple[Array, None]:
         if isinstance(mixer, Attention):
-            return _attention(mixer, inputs), None
-        return _recurrence(mixer, inputs), None
+            return reference_attention(mixer, inputs), None
+        return reference_recurrence(mixer, inputs), None
 
     config = replace(config, has_hopper_kernel=False)
     hidden, _ = forward(config, weights, tokens, jnp.arange(len(tokens)), mix)
@@ -29,7 +29,7 @@ def reference_logits(config: ModelConfig, weights: Weights, tokens: Array) -> Ar
     return logits[:, : config.token_count]
 
 
-def _attention(mixer: Attention, inputs: Attending) -> Array:
+def reference_attention(mixer: Attention, inputs: Attending) -> Array:
     keys, values = jnp.repeat(inputs.kv, mixer.heads // mixer.kv_heads, axis=2).swapaxes(0, 1)
     distances = jnp.arange(len(keys))[:, None] - jnp.arange(len(keys))
     visible = (distances >= 0) & (distances < (mixer.sliding_window or len(keys)))
@@ -39,7 +39,7 @@ def _attention(mixer: Attention, inputs: Attending) -> Array:
     return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores)[..., : len(keys)], values)
 
 
-def _recurrence(mixer: Recurrence, inputs: Recurring) -> Array:
+def reference_recurrence(mixer: Recurrence, inputs: Recurring) -> Array:
     key_width = mixer.key_heads * mixer.key_size
 
     def step(state: tuple[Array, Array], token: tuple[Array, ...]) -> tuple[Any, Array]:

@@ -31,9 +31,11 @@ def excerpt(messages: Sequence[Message], last: Turn) -> Excerpt | None:
     roles = {message["role"] for message in results}
     if not replies or replies[-1] - replies[0] < FEWEST_OMITTED or roles - {"user", "tool"}:
         return None
-    # When a run of tool calls ends, templates drop the reasoning of all its replies.
-    run_goes_on = "tool_calls" in reply and roles == {"tool"}
-    if messages[replies[-1] - 1]["role"] == "tool" and not run_goes_on:
+    # Templates drop the reasoning of a whole run of tool calls at an answer or a user's message.
+    made_calls = "tool_calls" in messages[replies[-1]]
+    ends_with_answer = made_calls and "tool_calls" not in reply
+    ends_with_user = messages[count - 1]["role"] == "tool" and roles != {"tool"}
+    if ends_with_answer or ends_with_user:
         return None
     before = [*messages[: replies[0]], *messages[replies[-1] : count]]
     return Excerpt(before, [*before, reply, *results])

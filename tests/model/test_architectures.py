@@ -15,7 +15,6 @@ from random_models import (
     load_in_transformers,
     logprobs_in_transformers,
     reference_config,
-    textbook_recurrence,
     write_reference_model,
 )
 from sharded_family import TOKENS, open_policy
@@ -27,6 +26,7 @@ from mtrl_jax.model.config import Recurrence, read_config
 from mtrl_jax.model.families import FAMILIES, MULTIMODAL
 from mtrl_jax.model.huggingface import unpack_mxfp4
 from mtrl_jax.model.recurrence import Branches, Recurring, recur, state_shapes
+from mtrl_jax.model.reference import reference_recurrence
 from mtrl_jax.model.triangular import solve_lower
 
 TOKEN_COUNT = 260
@@ -176,7 +176,7 @@ def test_a_long_row_that_forgets_fast_and_then_slowly_keeps_its_precision():
     inputs = Recurring(*(own.astype(np.float32) for own in (*columns, rng.normal(size=(32, 4)))))
     state = {name: np.zeros(shape, np.float32) for name, shape in state_shapes(mixer).items()}
     outputs, _ = jax.jit(recur, static_argnums=0)(mixer, inputs, state, Branches.chain(length, 0))
-    assert np.abs(outputs - textbook_recurrence(mixer, *inputs)).max() < 2e-5
+    assert np.abs(outputs - reference_recurrence(mixer, inputs)).max() < 2e-5
 
 
 @pytest.mark.parametrize("length", [1, 48, 96])

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,13 +11,23 @@ import numpy as np
 import pytest
 from helpers import only_on_a_cpu
 
-from mtrl_jax import UserError, evaluate, export, field_reward, read_episodes, report, train
+from mtrl_jax import (
+    RunError,
+    UserError,
+    evaluate,
+    export,
+    field_reward,
+    read_episodes,
+    report,
+    train,
+)
 from mtrl_jax.jobs.summaries import show_train
 from mtrl_jax.recipe import load_recipe
 from mtrl_jax.runs.best import best_step
 from mtrl_jax.runs.checkpoints import Checkpoints
-from mtrl_jax.runs.folder import new_folder
+from mtrl_jax.runs.folder import RunFolder, new_folder
 from mtrl_jax.runs.tracking import Tracker
+from mtrl_jax.training.scheduler import Scheduler
 
 QUIET = {"progress": False, "mlflow_experiment": None}
 
@@ -54,6 +65,39 @@ def test_damage_is_stepped_over_and_set_aside(run, capsys, caplog):
     assert train("tiny", run, resume=True).metrics[-1]["step"] == 2
     assert "Resuming after step 1" in capsys.readouterr().err
     assert {"2", "train-000002.jsonl"} <= set(os.listdir(run / "set_aside/resume-1"))
+
+
+def test_the_next_step_does_not_wait_for_a_checkpoint(quick, monkeypatch):
+    save, batch, next_step_began = Checkpoints.save, Scheduler.batch, threading.Event()
+
+    def slow_save(self, step, **state):
+        assert step != 1 or next_step_began.wait(60)
+        save(self, step, **state)
+
+    def noted_batch(self, step):
+        if step == 2:
+            next_step_began.set()
+        return batch(self, step)
+
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    monkeypatch.setattr(Scheduler, "batch", noted_batch)
+    result = train("tiny", "run", progress=False, **quick)
+    assert RunFolder("run").metrics() == result.metrics and Checkpoints(result.out).steps()[-1] == 2
+
+
+def test_a_checkpoint_that_fails_stops_the_run_and_leaves_no_metrics_for_it(quick, monkeypatch):
+    save = Checkpoints.save
+
+    def failing_save(self, step, **state):
+        if step == 2:
+            raise RunError("Cannot save step 2")
+        save(self, step, **state)
+
+    monkeypatch.setattr(Checkpoints, "save", failing_save)
+    with pytest.raises(RunError, match="Cannot save step 2"):
+        train("tiny", "run", progress=False, **quick | {"max_steps": 5})
+    assert [row["step"] for row in RunFolder("run").metrics()] == [0, 1]
+    assert Checkpoints(Path("run")).steps() == [0, 1]
 
 
 def test_a_checkpoint_of_other_weights_is_refused(tiny_run):
