@@ -1,5 +1,5 @@
 # Qwen3.6-27B on four 80 GB GPUs. The sizes come from a compile at its shape: this recipe has
-# not been run on a GPU, nor on the real weights. GPUs refuse it for now: see docs/models.md.
+# not been run on a GPU, nor on the real weights.
 model_name_or_path: Qwen/Qwen3.6-27B
 env: moderation
 parallelism: sharded

@@ -23,6 +23,7 @@ from mtrl_jax.sampling.shapes import ACCELERATOR_SHAPES, CPU_SHAPES, Shapes, pad
 from mtrl_jax.sampling.state_cache import StateCache
 
 FEWEST_STATES = 33
+USUAL_ROLLOUTS = 256
 WORTH_A_LAUNCH = 0.5
 """Drafts replace a launch of several steps if they promise this many more tokens a rollout."""
 
@@ -67,7 +68,7 @@ class Decoder:
         shapes = self.shapes
         passes = [self._lay_out([], size, 1) for size in shapes.token_counts]
         if self._steps > 1:
-            sizes = [size for size in shapes.token_counts if size <= shapes.pass_cost]
+            sizes = [size for size in shapes.token_counts if size <= USUAL_ROLLOUTS]
             passes += [self._lay_out([], size, self._steps) for size in sizes]
         draws = [
             Draws(

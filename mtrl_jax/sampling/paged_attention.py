@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mtrl_jax.model import cudnn
+from mtrl_jax.model import cudnn, runtime
 from mtrl_jax.model.attention import MASKED, Attending, Partial, attend_masked, join
 from mtrl_jax.model.config import Attention, ModelConfig
 from mtrl_jax.model.precision import to_storage
@@ -60,6 +60,8 @@ def write_and_attend(
         "values": cache["values"].at[places].set(kv[:, 1], mode="drop"),
     }
     queries = to_storage(inputs.queries, config.dtype).reshape(len(slots), kv_heads, -1, size)
+    if runtime.on_cpu():  # where rotating and transposing in one loop is slow
+        queries = jax.lax.optimization_barrier(queries)
     result = _attend_by_tiles(config, mixer, queries, cache, positions, table)
     if table.readers:
         result = join(result, _attend_in_place(config, mixer, queries, cache, positions, table))
@@ -78,7 +80,7 @@ def _attend_by_tiles(
 ) -> Partial:
     pages, seen, block_counts = table.tiles
     tile_count, block_count, tile_size, _ = seen.shape
-    tiles = queries.reshape(tile_count, tile_size, *queries.shape[1:])
+    tiles = _fold(queries.reshape(tile_count, tile_size, *queries.shape[1:]))
     positions = positions.reshape(tile_count, tile_size)
 
     def attend_blocks(tiles: Array, positions: Array, pages: Array, seen: Array) -> Partial:
@@ -107,7 +109,8 @@ def _attend_by_tiles(
         outputs, log_sums = (x.reshape(tile_count, block_count, *x.shape[1:]) for x in parts)
         outputs = (jax.nn.softmax(log_sums, axis=1)[..., None] * outputs).sum(1)
         log_sums = jax.nn.logsumexp(log_sums, axis=1)
-    return Partial(outputs.reshape(queries.shape), log_sums.reshape(queries.shape[:-1]))
+    by_tile = Partial(outputs.reshape(tiles.shape), log_sums.reshape(tiles.shape[:-1]))
+    return jax.tree.map(lambda x: jax.lax.collapse(_unfold(x, tile_size), 0, 2), by_tile)
 
 
 def _attend_in_place(
@@ -121,7 +124,8 @@ def _attend_in_place(
     assert table.readers
     rows, seen = table.readers
     visible = _visible(mixer, cache, seen[..., None], table.starts[:, None], positions[rows])
-    parts = _attend(config, mixer, queries[rows], cache["keys"], cache["values"], visible)
+    parts = _attend(config, mixer, _fold(queries[rows]), cache["keys"], cache["values"], visible)
+    parts = jax.tree.map(lambda x: _unfold(x, rows.shape[1]), parts)
     rows = jnp.where(seen > 0, rows, len(queries))
     peaks = jnp.full(queries.shape[:-1], MASKED).at[rows].max(parts.log_sums, mode="drop")
     weights = jnp.exp(parts.log_sums - peaks.at[rows].get(mode="clip"))
@@ -139,19 +143,23 @@ def _attend(
     values: Array,
     visible: Array,
 ) -> Partial:
-    """Queries are [batch, queries, kv_heads, group, size], and `visible` [batch, queries, keys]."""
-    batch, count, kv_heads, group, size = queries.shape
-    # The query heads that share a key head count as further queries of it.
-    folded = queries.transpose(0, 2, 3, 1, 4).reshape(batch, kv_heads, group * count, size)
-    visible = jnp.tile(visible, (1, group, 1))
+    """The queries are folded, and `visible` is [batch, queries, keys]."""
+    visible = jnp.tile(visible, (1, mixer.heads // mixer.kv_heads, 1))
     if cudnn.is_used(config, mixer):
-        outputs, log_sums = cudnn.attend_masked(folded, keys, values, visible)
-    else:
-        outputs, log_sums = attend_masked(folded, keys, values, visible, config.dtype)
-    return Partial(
-        outputs.reshape(batch, kv_heads, group, count, size).transpose(0, 3, 1, 2, 4),
-        log_sums.reshape(batch, kv_heads, group, count).transpose(0, 3, 1, 2),
-    )
+        return cudnn.attend_masked(queries, keys, values, visible)
+    return attend_masked(queries, keys, values, visible, config.dtype)
+
+
+def _fold(queries: Array) -> Array:
+    """The query heads that share a key head become further queries of it.
+
+    [batch, queries, kv_heads, group, size] -> [batch, kv_heads, group x queries, size]
+    """
+    return jax.lax.collapse(jnp.moveaxis(queries, 1, 3), 2, 4)
+
+
+def _unfold(folded: Array, queries: int) -> Array:
+    return jnp.moveaxis(folded.reshape(*folded.shape[:2], -1, queries, *folded.shape[3:]), 3, 1)
 
 
 def _gather(stored: Array, pages: Array) -> Array:

@@ -18,7 +18,11 @@ class Shapes:
     block_pages: int
     """The pages in one attention product."""
     pass_cost: int
-    """Reading the weights takes as long as computing this many tokens."""
+    """What a pass that drafts save is worth, in tokens computed.
+
+    It is about a third of the time of reading the weights, since only the slowest rollout's drafts
+    save passes.
+    """
     chunk_tokens: int
     """A recurrent layer takes this many tokens of a prompt at once."""
     parallel_states: int
@@ -36,11 +40,11 @@ class Shapes:
 CPU_SHAPES = Shapes(
     token_counts=(8, 16, 32, 64, 128, 256),
     logit_counts=(8, 16, 32, 64, 96, 128, 256),
-    draw_counts=(128, 2048),
+    draw_counts=(256, 2048),
     page_size=16,
     tile_queries=64,
     block_pages=16,
-    pass_cost=32,
+    pass_cost=10,
     chunk_tokens=32,
     parallel_states=4,
     first_pages=512,
@@ -53,7 +57,7 @@ ACCELERATOR_SHAPES = Shapes(
     page_size=128,
     tile_queries=256,
     block_pages=8,
-    pass_cost=256,
+    pass_cost=96,
     chunk_tokens=64,
     parallel_states=32,
     steps=8,

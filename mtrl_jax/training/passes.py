@@ -4,6 +4,7 @@ Every host is given all the sequences, works on its share of them, and gets the 
 """
 
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,32 @@ class Backward(NamedTuple):
     totals: Gradients
 
 
+class FirstRows:
+    """What the latest scoring left on the bottom of the stack.
+
+    The next gradient usually has the same weights and the same system prompt: after a batch loss
+    has scored the batch, and after the last step has measured its KL.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[list[weakref.ref[Any]], Any, Kept] | None = None
+
+    def remember(self, weights: Weights, move: Move, kept: Kept) -> None:
+        if not any(row.depth for row in move.rows):
+            self._latest = list(map(weakref.ref, jax.tree.leaves(weights))), self._key(move), kept
+
+    def recall(self, weights: Weights, move: Move) -> Kept | None:
+        if self._latest is None:
+            return None
+        references, key, kept = self._latest
+        pairs = zip(references, jax.tree.leaves(weights), strict=False)
+        return kept if key == self._key(move) and all(a() is b for a, b in pairs) else None
+
+    @staticmethod
+    def _key(move: Move) -> Any:
+        return move.length, [(row.depth, row.tree.values.tobytes()) for row in move.rows]
+
+
 class Passes:
     def __init__(self, config: ModelConfig, placement: Placement, row_length: int) -> None:
         self.config, self.placement, self.row_length = config, placement, row_length
@@ -87,6 +114,7 @@ class Passes:
         """Shared prefixes are padded to this times a power of two."""
         self._streams, self._copy = Streams(), placement.jit(_copy)
         self._compiled: set[Any] = set()
+        self._first_rows = FirstRows()
         self._push = self._on_lanes(prefix_stack.push, arguments=3, donate=(0,))
         self._read_top = self._on_lanes(prefix_stack.read_top, arguments=2)
         self._pass_up = self._on_lanes(prefix_stack.pass_up, arguments=3, donate=(0,))
@@ -110,6 +138,8 @@ class Passes:
             row, place, prefix = self._inputs(move, stack)
             results, kept = score(weights, np.float32(temperature), row, prefix)
             scored.append((move.rows, jax.block_until_ready(results)))
+            if move.is_entering and not with_entropy:
+                self._first_rows.remember(weights, move, kept)
             return self._push(stack, place, kept) if move.is_entering else stack
 
         stack = self._empty_stack(lanes, self._kv_dtype)
@@ -148,8 +178,9 @@ class Passes:
         def make(state: Backward, move: Move) -> Backward:
             if move.is_entering:
                 row, place, prefix = self._inputs(move, state.stack)
-                row = row._replace(sources=np.full_like(row.sources, -1))  # no logits yet
-                _, kept = score(weights, np.float32(temperature), row, prefix)
+                if (kept := self._first_rows.recall(weights, move)) is None:
+                    row = row._replace(sources=np.full_like(row.sources, -1))  # no logits yet
+                    _, kept = score(weights, np.float32(temperature), row, prefix)
                 return state._replace(stack=self._push(state.stack, place, kept))
             place, inputs = arguments(state, move)
             # Waiting keeps one row's activations alive at a time.

@@ -21,7 +21,7 @@ from sharded_family import TOKENS, open_policy
 from transformers import AutoConfig
 
 from mtrl_jax import UserError, load_policy
-from mtrl_jax.model import experts, tensor_files
+from mtrl_jax.model import experts, grouped, tensor_files
 from mtrl_jax.model.config import Recurrence, read_config
 from mtrl_jax.model.families import FAMILIES, MULTIMODAL
 from mtrl_jax.model.huggingface import unpack_mxfp4
@@ -162,11 +162,11 @@ def test_experts_get_all_their_tokens_however_uneven_the_routes(seed, skew):
 def test_an_expert_is_computed_only_for_its_own_tokens(monkeypatch):
     config, rng, rows = reference_config("qwen3_moe"), np.random.default_rng(0), []
     bank = {"gate_up_proj": np.ones((8, 32, 32)), "down_proj": np.ones((8, 32, 16))}
-    monkeypatch.setattr(experts, "_run_expert", lambda _, __, x, ___: rows.append(len(x)) or x)
+    monkeypatch.setattr(grouped, "linear", lambda x, w, _: rows.append(len(x)) or x @ w.T)
     with jax.disable_jit():
         routes = experts.route(config.experts, rng.normal(size=(256, 8)))
         experts.mix_experts(config, alone(bank), jax.numpy.ones((256, 32)), *routes)
-    assert 2 * 256 <= sum(rows) < 1.4 * 2 * 256
+    assert 2 * 256 <= sum(rows) / len(bank) < 1.4 * 2 * 256
 
 
 def test_a_long_row_that_forgets_fast_and_then_slowly_keeps_its_precision():

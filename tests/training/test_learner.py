@@ -24,7 +24,7 @@ from random_models import (
     reference_config,
 )
 
-from mtrl_jax import Objective, UserError
+from mtrl_jax import Learner, Objective, UserError
 from mtrl_jax.algorithms.optimizer import adam
 from mtrl_jax.algorithms.packing import all_rows, pack
 from mtrl_jax.model.reference import reference_logits
@@ -158,6 +158,33 @@ def test_the_gradient_does_not_depend_on_the_cut():
     whole = flat(learner.gradient(batch, OBJECTIVE)[0])
     for learner.policy.passes.row_length in (32, 16):
         assert flat(learner.gradient(batch, OBJECTIVE)[0]) == pytest.approx(whole, abs=1e-5)
+
+
+def test_a_prefix_that_was_just_scored_with_these_weights_does_not_go_forward_again(monkeypatch):
+    def forward_passes(policy):
+        calls.clear()
+        return flat(Learner(policy, optax.sgd(1)).gradient(batch, OBJECTIVE)[0]), len(calls)
+
+    episodes = [([Sample([5] * 60 + [n] * 30, [1], [-3.0])], [n]) for n in (1, 2, 3)]
+    policy, batch, calls = random_policy(), as_batch(episodes), []
+    other = policy.with_weights(random_policy(salt="other").trainable)
+    forward_passes(policy)
+    score = policy.passes.score_step(False)
+    monkeypatch.setattr(
+        policy.passes, "score_step", lambda _: lambda *a: calls.append(1) or score(*a)
+    )
+    expected, count = forward_passes(policy)
+    policy.score(batch)
+    gradient, fewer = forward_passes(policy)
+    assert np.array_equal(gradient, expected) and (count, fewer) == (1, 0)
+    assert forward_passes(other)[1] == 1
+
+
+def test_a_sequence_ends_at_its_last_token_with_an_advantage():
+    turns = [Sample([1] * 9, [2], [-3.0]), Sample([1] * 9 + [2] * 30, [3], [-3.0])]
+    episodes, learner = [(turns, [1.0, 0.0])], random_learner(temperature=0.7)
+    gradient, metrics = learner.gradient(as_batch(episodes), OBJECTIVE)
+    assert metrics["tokens_computed"] == 9 and is_close(gradient, turn_by_turn(SMALL, episodes))
 
 
 def test_bfloat16_is_close_and_keeps_trained_weights_in_float32():

@@ -149,6 +149,7 @@ def test_a_new_adapter_changes_nothing_and_a_merge_loses_nothing(start, groups):
 def test_examples_notebooks_and_studies_use_only_public_names():
     # These measure the engine's own parts.
     benchmarks = {"gpu", "h100", "random_model", "routing", "sharing", "speed", "workload"}
+    benchmarks |= {"demo_step", "host", "trl_side"}
     for path in (
         p for f in ("examples", "notebooks", "experiments") for p in (ROOT / f).glob("*.*")
     ):
