@@ -1,4 +1,4 @@
-"""How a step's time and memory grow with its episodes' length: python experiments/growth.py
+"""How a step's time and memory grow with its episodes' length: python experiments/growth.py [NAME]
 
 The large workloads run one step, so their times include compiling the learner, and W's does not.
 """

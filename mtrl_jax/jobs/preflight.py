@@ -82,7 +82,7 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
 def _open_teacher(recipe: Recipe, student: Model, run: RunFolder) -> PolicySource:
     """A resume takes the step or the commit that the run began with."""
     noted = run.notes().get("teacher", {})
-    keys = {key: getattr(recipe, key) for key in ("parallelism", "micro_batch_tokens")}
+    keys = {key: getattr(recipe, key) for key in ("parallelism", "micro_batch_tokens", "kernels")}
     keys |= {"compute_dtype": recipe.compute_dtype, "max_sequence_length": student.window}
     keys |= {"kv_cache_tokens": None} | ({"model_revision": noted["revision"]} if noted else {})
     try:

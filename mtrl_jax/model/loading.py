@@ -71,7 +71,10 @@ class Model:
             config = with_gpu_kernels(config, runtime.cuda_capability())
         cache_tokens = settings.kv_cache_tokens or max(window, _affordable_cache_tokens(config))
         if cache_tokens < window:
-            raise UserError(f"kv_cache_tokens should be at least max_sequence_length ({window}).")
+            raise UserError(
+                f"kv_cache_tokens should be at least max_sequence_length ({window}). Raise the "
+                "first, or lower the second."
+            )
         placement = Placement.local(sharded=settings.parallelism == "sharded")
         return cls(folder, revision, config, chat, window, cache_tokens, placement)
 

@@ -90,9 +90,10 @@ class Rollout:
         tools: Sequence[ToolSchema] | None = None,
         *,
         max_tokens: int | None = None,
-        stop: Sequence[str] = (),
+        stop: str | Sequence[str] = (),
     ) -> Message:
         """One turn: the policy's reply. At the turn or context limit, this ends the agent."""
+        stop = [stop] if isinstance(stop, str) else stop
         turn = await self.take_turn(
             messages, self.tools if tools is None else tools, max_tokens, stop
         )

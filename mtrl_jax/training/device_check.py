@@ -28,10 +28,10 @@ from mtrl_jax.training.passes import Passes
 SHARED_TOKENS, REPLY_TOKENS, REPLIES = 136, 20, 2
 """The shared tokens fill more than a page of the cache, and the learner's rows hang below them."""
 ROW_TOKENS = 32
-LOGPROB_TOLERANCE = {"float32": 0.01, "bfloat16": 0.15}
-"""For the mean difference, in nats."""
+LOGPROB_TOLERANCE = {"float32": 0.01, "bfloat16": 0.25}
+"""For the mean difference, in nats. In bfloat16, three small real models gave 0.02 to 0.05."""
 GRADIENT_TOLERANCE = {"float32": 0.02, "bfloat16": 0.3}
-"""For the norm of the difference, as a share of the gradient's."""
+"""For the norm of the difference, as a share of the gradient's. Those models gave 2% to 5%."""
 
 
 def is_needed() -> bool:

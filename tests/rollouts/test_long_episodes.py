@@ -101,3 +101,13 @@ def test_waiting_for_the_sampler_does_not_count_toward_the_timeout():
     (episode,) = play(Environment(["a"], [act], reward=lambda _: 1), puppet, rollout_timeout=0.8)
     assert episode.ending == "finished"
     assert episode.turns[-1].ended - episode.turns[0].started > 1.6
+
+
+@pytest.mark.parametrize("stop", ["é nd", ["é nd", "never"]])
+def test_a_stop_string_ends_the_reply_at_its_last_token(stop):
+    async def agent(rollout):
+        await rollout.chat(rollout.messages, stop=stop)
+
+    env = Environment(["a"], reward=lambda _: 1)
+    (episode,) = play(env, Puppet.saying("no end, " * 9 + "é nd and more"), agent=agent)
+    assert episode.final_text == "no end, " * 9 and len(episode.samples[0].ids) == 72 + 5
