@@ -234,11 +234,10 @@ def measure(devices, name, **keys):
     decoder = Decoder(config, recipe.kv_cache_tokens, placement, recipe.draft_tokens)
     decoder.load(weights, 0)
     passes = sampler_programs(decoder)
-    layers = [layer.params for layer in decoder.runner.weights.layers]
-    is_copied = len(jax.tree.leaves(layers)[0]) == 1
+    layers = [layer["params"] for layer in decoder.runner.weights.layers]
     sizes = {"weights": bytes_per_device(weights), **learner_sizes}
     sizes["learner's temporaries"] = working_memory(learner)
-    sizes["sampler's copy of the layers"] = bytes_per_device(layers) * is_copied
+    sizes["sampler's copy of the layers"] = bytes_per_device(layers)
     sizes["cache"] = bytes_per_device(decoder.runner.caches)
     sizes["sampler's temporaries"] = max(map(working_memory, passes.values()))
     sizes["sum"] = sum(sizes.values())

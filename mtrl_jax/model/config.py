@@ -100,10 +100,18 @@ class ModelConfig:
     """Whether frozen experts may run in the kernel of hopper.py."""
 
     @property
+    def layer_places(self) -> list[tuple[int, int]]:
+        """For each layer in order, the index of its stack, and its own index in that stack."""
+        places = {
+            layer: (index, number)
+            for index, stack in enumerate(self.stacks)
+            for number, layer in enumerate(stack.layers)
+        }
+        return [places[layer] for layer in sorted(places)]
+
+    @property
     def mixers(self) -> list[Mixer]:
-        """Each layer's, in order."""
-        by_layer = {layer: stack.mixer for stack in self.stacks for layer in stack.layers}
-        return [by_layer[layer] for layer in sorted(by_layer)]
+        return [self.stacks[stack].mixer for stack, _ in self.layer_places]
 
     @property
     def layers(self) -> int:

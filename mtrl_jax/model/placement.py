@@ -92,23 +92,24 @@ class Placement:
         shardings = [self.lane(index).sharding((), ()) for index in range(self.lanes)]
         return [jax.tree.map(partial(_reassemble, sharding=own), tree) for own in shardings]
 
-    def unstack(self, stacks: list[Any]) -> list[list[tuple[Any, Any]]]:
-        """For each entry along each stack's first axis: a stack that holds it, and its place there.
+    def unstack(self, stacks: list[Any]) -> list[list[Any]] | None:
+        """The entries along each stack's first axis, or None if there is no room for them.
 
-        A program copies an entry each time that it takes one out of several. So each gets a stack
-        of its own: on a CPU a view of the same memory, and elsewhere a copy, if that is small.
+        A program copies an entry each time that it takes one out of a stack. On one CPU these are
+        views of the same memory, and elsewhere copies.
         """
         size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(stacks))
+        are_views = self.on_cpu and len(self.devices) == 1
+        if not are_views and size > SMALL_SHARE * self.memory:
+            return None
 
-        def entry(stack: Any, number: int) -> tuple[Any, Any]:
-            if self.on_cpu and len(self.devices) == 1:
+        def entry(stack: Any, number: int) -> Any:
+            if are_views:
                 views = jax.tree.map(partial(_view_of_entry, number), stack)
-                return jax.device_put((views, np.int32(0)), self.sharding((), ()))
-            if size <= SMALL_SHARE * self.memory:
-                return self.jit(_one_entry)(stack, np.int32(number)), self.put(np.int32(0))
-            return stack, self.put(np.int32(number))
+                return jax.device_put(views, self.sharding((), ()))
+            return self.jit(_one_entry)(stack, np.int32(number))
 
-        return [[entry(own, n) for n in range(len(jax.tree.leaves(own)[0]))] for own in stacks]
+        return [[entry(s, n) for n in range(len(jax.tree.leaves(s)[0]))] for s in stacks]
 
     @cache  # noqa: B019
     def jit(self, function: Callable[..., Any], *static: Any, donate: tuple[int, ...] = ()) -> Any:
@@ -188,13 +189,13 @@ def _split_axis(names: set[Any], rank: int) -> int | None:
 
 
 def _view_of_entry(number: int, stack: jax.Array) -> np.ndarray:
-    view = np.asarray(stack)[number : number + 1]
+    view = np.asarray(stack)[number]
     # A program would copy stored bits to read them as bfloat16.
     return view.view(jax.numpy.bfloat16) if view.dtype == np.uint16 else view
 
 
 def _one_entry(stack: Any, number: jax.Array) -> Any:
-    return jax.tree.map(lambda array: array[number][None], stack)
+    return jax.tree.map(lambda array: array[number], stack)
 
 
 @jax.jit

@@ -27,19 +27,13 @@ Cache = dict[str, Array]
 """What one layer keeps about earlier tokens: pages of keys and values, or recurrent states."""
 
 
-class LayerWeights(NamedTuple):
-    """One layer's weights, as entries of stacks. A stack of one entry is read without a copy."""
-
-    params: Weights
-    index: Any
-    lora: Weights | None
-    experts: Bank | None
-
-
 class SamplerWeights(NamedTuple):
     outer: Weights
     """The embeddings and the final norm."""
-    layers: Sequence[LayerWeights]
+    layers: Sequence[Weights]
+    """For each layer, the collections of arrays that it has to itself."""
+    stacked: Sequence[Weights]
+    """For each of `config.stacks`, the parameters that are too large to copy out of it."""
 
 
 class Runs(NamedTuple):
@@ -100,8 +94,10 @@ def extend(
     # Under `jit`, each kind of layer is traced only once.
     run_layer = jax.jit(partial(_run_layer, config), static_argnums=0)
     updated = []
-    for mixer, layer, cache in zip(config.mixers, weights.layers, caches, strict=True):
-        x, cache = run_layer(mixer, layer, x, rotations[mixer], inputs, cache)
+    for layer, (stack, number) in enumerate(config.layer_places):
+        mixer = config.stacks[stack].mixer
+        layer_weights = weights.layers[layer], weights.stacked[stack], number
+        x, cache = run_layer(mixer, *layer_weights, x, rotations[mixer], inputs, caches[layer])
         updated.append(cache)
     return final_norm(config, params["norm"], x), updated
 
@@ -150,7 +146,9 @@ def decode_steps(
 def _run_layer(
     config: ModelConfig,
     mixer: Mixer,
-    weights: LayerWeights,
+    weights: Weights,
+    stacked: Weights,
+    number: Array,
     x: Array,
     rotation: Any,
     inputs: PassInputs,
@@ -167,11 +165,11 @@ def _run_layer(
             outputs, cache = _recur_runs(mixer, projected, runs, outputs, cache)
         return outputs, cache
 
-    variables = {"params": jax.tree.map(lambda stack: stack[weights.index], weights.params)}
-    if weights.lora:
-        variables["lora"] = weights.lora
+    others = {name: part for name, part in stacked.items() if name != "experts"}
+    params = weights["params"] | jax.tree.map(lambda stack: stack[number], others)
+    experts = Bank(stacked["experts"], number) if "experts" in stacked else None
     layer = Layer(config, mixer, mix)
-    return layer.apply(variables, x, cache, rotation, weights.experts)  # type: ignore[return-value]
+    return layer.apply(weights | {"params": params}, x, cache, rotation, experts)  # type: ignore
 
 
 def _recur_runs(

@@ -149,7 +149,7 @@ def _page_table(
 def _tiles(pages: np.ndarray, seen: np.ndarray, page_count: int, shapes: Shapes) -> Tiles:
     tile_size = math.gcd(seen.shape[1], shapes.tile_queries)
     by_tile = seen.reshape(len(pages), seen.shape[1] // tile_size, tile_size).swapaxes(0, 1)
-    is_needed = by_tile.any(axis=2)
+    is_needed = by_tile.max(axis=2, initial=0) > 0
     block_counts = -(-is_needed.sum(axis=1, dtype=np.int32) // shapes.block_pages)
     blocks = shapes.fewest_blocks or math.ceil(page_count / shapes.block_pages)
     while blocks < block_counts.max():

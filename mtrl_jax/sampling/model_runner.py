@@ -4,19 +4,17 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
-from operator import getitem
-from typing import Any
+from operator import getitem, itemgetter
 
 import jax
 import numpy as np
 from jax import Array
 
 from mtrl_jax.model.config import Attention, ModelConfig
-from mtrl_jax.model.experts import Bank
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.sampling import forward
-from mtrl_jax.sampling.forward import Draws, LayerWeights, PassInputs, SamplerWeights
+from mtrl_jax.sampling.forward import Draws, PassInputs, SamplerWeights
 from mtrl_jax.sampling.shapes import Shapes
 
 
@@ -31,7 +29,7 @@ class ModelRunner:
         """How many pages they hold now."""
         self.caches: list[forward.Cache] = []
         self._params: Weights | None = None
-        self._layers: list[LayerWeights] = []
+        self.weights = self._frozen = SamplerWeights({}, [], [])
         self._most_tokens = shapes.token_counts[-1]
         self._extend = placement.jit(forward.extend_padded, config, self._most_tokens, donate=(2,))
         self._draw = placement.jit(forward.draw, config)
@@ -41,18 +39,14 @@ class ModelRunner:
         """Frozen weights, which are the same object each time, are laid out only once."""
         config, params = self.config, weights["params"]
         if params is not self._params:
-            self._layers, self.weights = [], SamplerWeights({}, [])  # old copies go first
-            self._params, self._layers = params, self._unstack(params)
-        layers = self._layers
+            self.weights = self._frozen = SamplerWeights({}, [], [])  # old copies go first
+            self._params, self._frozen = params, self._lay_out(params)
+        self.weights = self._frozen
         if "lora" in weights:
             adapters = self.placement.jit(_unstack_adapter, config)(weights["lora"])
-            layers = [
-                layer._replace(lora=lora) for layer, lora in zip(layers, adapters, strict=True)
-            ]
-        outer = {
-            name: params[name] for name in ("embed_tokens", "lm_head", "norm") if name in params
-        }
-        self.weights = SamplerWeights({"params": outer}, layers)
+            pairs = zip(self._frozen.layers, adapters, strict=True)
+            layers = [layer | {"lora": adapter} for layer, adapter in pairs]
+            self.weights = self._frozen._replace(layers=layers)
         # A pass that failed may have used the caches up.
         if not self.caches or any(array.is_deleted() for array in jax.tree.leaves(self.caches)):
             sizes = self.page_count, self._page_size, self._states
@@ -95,30 +89,26 @@ class ModelRunner:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda program: program.compile(), programs))
 
-    def _unstack(self, params: Weights) -> list[LayerWeights]:
+    def _lay_out(self, params: Weights) -> SamplerWeights:
         """Experts stay in the stack that the learner uses, since they are most of the model."""
-        stacks = [dict(reduce(getitem, stack.path, params)) for stack in self.config.stacks]
-        experts = [stack.pop("experts", None) for stack in stacks]
-        layers = {}
-        for stack, entries, bank in zip(
-            self.config.stacks, self.placement.unstack(stacks), experts, strict=True
-        ):
-            for number, (layer, (entry, index)) in enumerate(
-                zip(stack.layers, entries, strict=True)
-            ):
-                its_experts = bank and Bank(bank, self.placement.put(np.int32(number)))
-                layers[layer] = LayerWeights(entry, index, None, its_experts)
-        return [layers[layer] for layer in sorted(layers)]
+        outer = {
+            name: params[name] for name in ("embed_tokens", "lm_head", "norm") if name in params
+        }
+        stacks = [reduce(getitem, stack.path, params) for stack in self.config.stacks]
+        others = [
+            {name: part for name, part in stack.items() if name != "experts"} for stack in stacks
+        ]
+        if (entries := self.placement.unstack(others)) is None:
+            return SamplerWeights({"params": outer}, [{"params": {}}] * self.config.layers, stacks)
+        layers = [{"params": entries[stack][number]} for stack, number in self.config.layer_places]
+        experts = [{"experts": stack["experts"]} if "experts" in stack else {} for stack in stacks]
+        return SamplerWeights({"params": outer}, layers, experts)
 
 
-def _unstack_adapter(config: ModelConfig, lora: Weights) -> list[Any]:
+def _unstack_adapter(config: ModelConfig, lora: Weights) -> list[Weights]:
     """Each layer's factors, rounded once here and not in every pass."""
-    layers = {
-        layer: jax.tree.map(
-            lambda factor, number=number: factor[number].astype(config.dtype),
-            reduce(getitem, stack.path, lora),
-        )
-        for stack in config.stacks
-        for number, layer in enumerate(stack.layers)
-    }
-    return [layers[layer] for layer in sorted(layers)]
+    rounded = jax.tree.map(lambda factor: factor.astype(config.dtype), lora)
+    stacks = [reduce(getitem, stack.path, rounded) for stack in config.stacks]
+    return [
+        jax.tree.map(itemgetter(number), stacks[stack]) for stack, number in config.layer_places
+    ]

@@ -279,8 +279,8 @@ def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
 @pytest.mark.parametrize(("stored", "read"), [("float32", "float32"), ("uint16", "bfloat16")])
 def test_a_layers_weights_are_views_of_the_stack_that_need_no_conversion(stored, read):
     stack = Placement.local().put(np.ones((3, 64, 64), stored))
-    for number, (own, place) in enumerate(Placement.local().unstack([stack])[0]):
-        assert np.shares_memory(np.asarray(own)[int(place)], np.asarray(stack)[number])
+    for number, own in enumerate(Placement.local().unstack([stack])[0]):
+        assert np.shares_memory(np.asarray(own), np.asarray(stack)[number])
         assert own.dtype == read
 
 
