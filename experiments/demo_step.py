@@ -17,7 +17,7 @@ from trl_side import TRL_ENVIRONMENT, time_grpo
 from workload import in_own_process, print_result
 
 FIRST_TIMED_STEP = 4
-KEYS = {"max_steps": 8, "max_eval_tasks": 1, "max_steps_without_signal": 0}
+KEYS = {"max_steps": 7, "max_eval_tasks": 1, "max_steps_without_signal": 0}
 
 
 def time_ours(folder, keys):

@@ -101,6 +101,7 @@ def capability(monkeypatch):
     return 9.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [{"model_type": "llama"}, GPT_OSS | {"sliding_window": 24}], ids=["llama", "gpt_oss"]
 )
@@ -153,6 +154,7 @@ def checked(monkeypatch):
     monkeypatch.setattr(device_check, "is_needed", lambda: True)
 
 
+@pytest.mark.slow
 def test_a_wrong_forward_pass_stops_the_job(checked, monkeypatch):
     """The fault that an H100 had: some heads of a recurrent layer are not normalised."""
     config = replace(reference_config("qwen3_5_moe"), lora_alpha=5)  # so that it compiles anew

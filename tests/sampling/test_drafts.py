@@ -33,7 +33,7 @@ def generate(decoder, prompts, sampling, stop_ids=(), watch=None):
 
 
 @each_way
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 @settings(max_examples=8)
 @given(
     seed=st.integers(0, 10**6),
@@ -82,7 +82,10 @@ def test_a_draft_copies_from_the_prompt_and_ends_before_a_stop():
 
 
 @each_way
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt_oss", "qwen3_5_moe"))],
+)
 def test_a_pass_takes_two_launches_and_one_read(way, family, monkeypatch):
     launches, reads, jit = [], [], Placement.jit
 

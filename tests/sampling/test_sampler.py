@@ -101,7 +101,7 @@ def test_each_familys_cached_decoding_equals_the_full_forward_pass(family, one_s
             assert_exact(sample, weights, 0.8, config)
 
 
-@pytest.mark.parametrize("states", [3, 8])
+@pytest.mark.parametrize("states", [3, pytest.param(8, marks=pytest.mark.slow)])
 def test_a_recurrent_model_is_exact_however_few_states_it_may_keep(states, one_shape, monkeypatch):
     monkeypatch.setattr(decoder, "FEWEST_STATES", states)
     weights = random_weights(config := reference_config("qwen3_5_moe"))
