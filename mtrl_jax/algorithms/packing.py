@@ -21,6 +21,8 @@ from mtrl_jax.algorithms.prefix_tree import (
 
 TARGETS_PER_TOKEN = 8
 """A row has room for this many targets per token, since episodes that coincide share tokens."""
+NOWHERE = 1 << 30
+"""Pads an array of indices. It lies beyond any array, so a write to it is dropped."""
 
 
 class Targets(NamedTuple):

@@ -6,15 +6,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from mtrl_jax.algorithms.packing import pad
+from mtrl_jax.algorithms.packing import NOWHERE, pad
 from mtrl_jax.sampling.forward import Draws, PassInputs, Runs
 from mtrl_jax.sampling.page_cache import PageCache, Prefix
 from mtrl_jax.sampling.paged_attention import PageTable, Readers, Tiles
 from mtrl_jax.sampling.scheduler import Chunk
 from mtrl_jax.sampling.shapes import Shapes, padded_size
 from mtrl_jax.sampling.state_cache import EMPTY, StateCache
-
-NOWHERE = 1 << 30
 
 Run = tuple[range, int, int]
 """Rows of the pass, the state that they start from, and where the state after them goes."""

@@ -12,11 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mtrl_jax.algorithms.packing import Row, pad
+from mtrl_jax.algorithms.packing import NOWHERE, Row, pad
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.kept import Kept, kept_shapes
-
-NOWHERE = 1 << 30
 
 
 class Place(NamedTuple):
