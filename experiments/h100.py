@@ -234,7 +234,7 @@ def measure(devices, name, **keys):
     decoder = Decoder(config, recipe.kv_cache_tokens, placement, recipe.draft_tokens)
     decoder.load(weights, 0)
     passes = sampler_programs(decoder)
-    layers = [layer["params"] for layer in decoder.runner.weights.layers]
+    layers = decoder.runner.weights.layers
     sizes = {"weights": bytes_per_device(weights), **learner_sizes}
     sizes["learner's temporaries"] = working_memory(learner)
     sizes["sampler's copy of the layers"] = bytes_per_device(layers)

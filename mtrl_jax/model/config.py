@@ -97,7 +97,7 @@ class ModelConfig:
     cudnn_head_size: int = 0
     """Attention with heads up to this size runs in cuDNN. 0 leaves all of it to XLA."""
     has_hopper_kernel: bool = False
-    """Whether frozen experts may run in the kernel of hopper.py."""
+    """Whether the Pallas kernels for Hopper GPUs may be used, where the shapes suit them."""
 
     @property
     def layer_places(self) -> list[tuple[int, int]]:

@@ -37,7 +37,7 @@ def grouped_linear(config: ModelConfig, x: Array, weights: Array, groups: Groups
 def uses_kernel(config: ModelConfig) -> bool:
     assert config.experts
     is_aligned = config.width % hopper.BLOCK == config.experts.width % hopper.BLOCK == 0
-    return config.has_hopper_kernel and is_aligned
+    return config.has_hopper_kernel and is_aligned and config.lora_rank > 0
 
 
 def _forward(config: ModelConfig, x: Array, weights: Array, groups: Groups) -> tuple[Array, Any]:

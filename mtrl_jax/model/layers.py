@@ -102,6 +102,8 @@ class Layer(nn.Module):
     config: ModelConfig
     mixer: Mixer
     mix: Mix
+    project: Callable[[str, Array], Array] | None = None
+    """(name, x) -> y, for a caller that has laid out the projections' weights in its own way."""
 
     @nn.compact
     def __call__(
@@ -193,6 +195,8 @@ class Layer(nn.Module):
         return self._project("output_linear" if fused else "down_proj", gated, config.width)
 
     def _project(self, name: str, x: Array, features: int) -> Array:
+        if self.project:
+            return self.project(name, x)
         return Projection(self.config, features, name=name)(x)
 
     def _norm(self, name: str, x: Array) -> Array:

@@ -11,7 +11,7 @@ from mtrl_jax.errors import UserError
 from mtrl_jax.model import runtime
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.hub import find_model
-from mtrl_jax.model.huggingface import load_config, load_params
+from mtrl_jax.model.huggingface import load_config, load_params, param_shapes
 from mtrl_jax.model.kept import TOKENS_PER_STATE, kept_values
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import Weights, initial_weights
@@ -20,7 +20,7 @@ from mtrl_jax.settings import ModelSettings
 DEFAULT_WINDOW = 32_768
 MAX_DEFAULT_CACHE_TOKENS = 262_144
 CPU_CACHE_BYTES = 2 << 30
-REMAT_ABOVE_BYTES = 2 << 30
+CPU_ACTIVATION_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,6 @@ class Model:
         window = settings.max_sequence_length or min(config.window, DEFAULT_WINDOW)
         if window > config.window:
             raise UserError(f"max_sequence_length={window}, but {name} holds only {config.window}.")
-        activations = (
-            4
-            * settings.micro_batch_tokens
-            * config.layers
-            * (8 * config.width + 3 * config.mlp_width)
-        )
         automatic = "float32" if config.needs_float32 else runtime.fastest_dtype()
         config = replace(
             config,
@@ -65,7 +59,6 @@ class Model:
             dtype=automatic if settings.compute_dtype == "auto" else settings.compute_dtype,
             lora_rank=settings.lora_rank,
             lora_alpha=settings.lora_alpha,
-            remat=activations > REMAT_ABOVE_BYTES,
         )
         if settings.kernels == "auto":
             config = with_gpu_kernels(config, runtime.cuda_capability())
@@ -76,6 +69,7 @@ class Model:
                 "first, or lower the second."
             )
         placement = Placement.local(sharded=settings.parallelism == "sharded")
+        config = replace(config, remat=_needs_remat(config, settings, cache_tokens, placement))
         return cls(folder, revision, config, chat, window, cache_tokens, placement)
 
     def load_weights(self, seed: int = 0, trains: bool = True) -> Weights:
@@ -107,7 +101,7 @@ def with_gpu_kernels(config: ModelConfig, capability: float) -> ModelConfig:
     return replace(
         config,
         cudnn_head_size=256 if capability >= 9 else 128,
-        has_hopper_kernel=capability == 9 and config.lora_rank > 0,
+        has_hopper_kernel=capability == 9,
     )
 
 
@@ -115,10 +109,29 @@ def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:
     return initial_weights(config, jax.random.key(seed))["lora"]
 
 
+def _needs_remat(
+    config: ModelConfig, settings: ModelSettings, cache_tokens: int, placement: Placement
+) -> bool:
+    """Whether a micro-batch's activations are too large to keep for the backward pass."""
+    per_token = 4 * config.layers * (8 * config.width + 3 * config.mlp_width)
+    activations = settings.micro_batch_tokens * per_token
+    if placement.on_cpu:
+        return activations > CPU_ACTIVATION_BYTES
+    shapes = param_shapes(config, frozen=bool(config.lora_rank)).values()
+    weights = sum(shape.size * shape.dtype.itemsize for shape in shapes)
+    # The sampler has a copy. Trained weights also have two gradients and Adam's two moments.
+    copies = 2 if config.lora_rank else 6
+    used = copies * weights + cache_tokens * _cache_bytes_per_token(config)
+    return activations > (placement.memory // placement.lanes - used) / 2
+
+
+def _cache_bytes_per_token(config: ModelConfig) -> int:
+    keys_and_values = kept_values(config, 1, 0) * (2 if config.dtype == "bfloat16" else 4)
+    return keys_and_values + kept_values(config, 0, 1) * 4 // TOKENS_PER_STATE
+
+
 def _affordable_cache_tokens(config: ModelConfig) -> int:
     memory = jax.local_devices()[0].memory_stats() or {}
     budget = memory["bytes_limit"] // 5 if "bytes_limit" in memory else CPU_CACHE_BYTES
-    per_token = kept_values(config, 1, 0) * (2 if config.dtype == "bfloat16" else 4)
-    per_token += kept_values(config, 0, 1) * 4 // TOKENS_PER_STATE
     limit = MAX_DEFAULT_CACHE_TOKENS if "bytes_limit" in memory else MAX_DEFAULT_CACHE_TOKENS // 8
-    return min(budget // per_token, limit)
+    return min(budget // _cache_bytes_per_token(config), limit)

@@ -23,8 +23,6 @@ _SPLITS_OUTPUTS |= {"embed_tokens", "lm_head"}
 _SPLITS_INPUTS = {"o_proj", "out_proj", "down_proj", "output_linear"}
 _HEADS_AXES = {"kv": -2, "memory": -3, "keys": -3, "values": -3}
 """Of what layers keep about earlier tokens."""
-SMALL_SHARE = 0.3
-"""Of the devices' memory."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
 # XLA would join products that share an operand by copying their weights together, in every call.
 _GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
@@ -91,25 +89,6 @@ class Placement:
             return [tree]
         shardings = [self.lane(index).sharding((), ()) for index in range(self.lanes)]
         return [jax.tree.map(partial(_reassemble, sharding=own), tree) for own in shardings]
-
-    def unstack(self, stacks: list[Any]) -> list[list[Any]] | None:
-        """The entries along each stack's first axis, or None if there is no room for them.
-
-        A program copies an entry each time that it takes one out of a stack. On one CPU these are
-        views of the same memory, and elsewhere copies.
-        """
-        size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(stacks))
-        are_views = self.on_cpu and len(self.devices) == 1
-        if not are_views and size > SMALL_SHARE * self.memory:
-            return None
-
-        def entry(stack: Any, number: int) -> Any:
-            if are_views:
-                views = jax.tree.map(partial(_view_of_entry, number), stack)
-                return jax.device_put(views, self.sharding((), ()))
-            return self.jit(_one_entry)(stack, np.int32(number))
-
-        return [[entry(s, n) for n in range(len(jax.tree.leaves(s)[0]))] for s in stacks]
 
     @cache  # noqa: B019
     def jit(self, function: Callable[..., Any], *static: Any, donate: tuple[int, ...] = ()) -> Any:
@@ -186,16 +165,6 @@ def _split_axis(names: set[Any], rank: int) -> int | None:
     if names & _SPLITS_OUTPUTS and "A" not in names:
         return -1 if "bias" in names else -2
     return -1 if names & _SPLITS_INPUTS and not names & {"B", "bias"} else None
-
-
-def _view_of_entry(number: int, stack: jax.Array) -> np.ndarray:
-    view = np.asarray(stack)[number]
-    # A program would copy stored bits to read them as bfloat16.
-    return view.view(jax.numpy.bfloat16) if view.dtype == np.uint16 else view
-
-
-def _one_entry(stack: Any, number: jax.Array) -> Any:
-    return jax.tree.map(lambda array: array[number], stack)
 
 
 @jax.jit

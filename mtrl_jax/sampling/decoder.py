@@ -17,9 +17,16 @@ from mtrl_jax.sampling.forward import Draws, PassInputs
 from mtrl_jax.sampling.layout import lay_out_draws, lay_out_runs, lay_out_tokens
 from mtrl_jax.sampling.model_runner import ModelRunner
 from mtrl_jax.sampling.page_cache import PageCache
+from mtrl_jax.sampling.paged_attention import uses_kernel
 from mtrl_jax.sampling.request import Request
 from mtrl_jax.sampling.scheduler import Chunk, Scheduler
-from mtrl_jax.sampling.shapes import ACCELERATOR_SHAPES, CPU_SHAPES, Shapes, padded_size
+from mtrl_jax.sampling.shapes import (
+    ACCELERATOR_SHAPES,
+    CPU_SHAPES,
+    HOPPER_SHAPES,
+    Shapes,
+    padded_size,
+)
 from mtrl_jax.sampling.state_cache import StateCache
 
 FEWEST_STATES = 33
@@ -39,7 +46,7 @@ class Decoder:
     ) -> None:
         """Its cache holds `capacity` tokens."""
         self.config, self.capacity = config, capacity
-        self.shapes = shapes or (CPU_SHAPES if placement.on_cpu else ACCELERATOR_SHAPES)
+        self.shapes = shapes or _shapes_for(config, placement)
         self.cache = PageCache(math.ceil(capacity / self.shapes.page_size), self.shapes.page_size)
         self.state_count = max(FEWEST_STATES, 1 + capacity // TOKENS_PER_STATE)
         self.runner = ModelRunner(
@@ -216,3 +223,9 @@ class Decoder:
         self._scheduler = Scheduler(
             self.cache, states if self.config.is_recurrent else None, self.shapes
         )
+
+
+def _shapes_for(config: ModelConfig, placement: Placement) -> Shapes:
+    if uses_kernel(config):
+        return HOPPER_SHAPES
+    return CPU_SHAPES if placement.on_cpu else ACCELERATOR_SHAPES

@@ -21,6 +21,7 @@ from mtrl_jax.model.placement import by_heads
 from mtrl_jax.model.precision import storage_dtype
 from mtrl_jax.model.recurrence import Branches, Recurring, State, recur, state_shapes
 from mtrl_jax.model.transformer import Weights, embed, final_norm, output_embedding
+from mtrl_jax.sampling.joined import JoinedProjections
 from mtrl_jax.sampling.paged_attention import PageTable, write_and_attend
 
 Cache = dict[str, Array]
@@ -168,8 +169,10 @@ def _run_layer(
     others = {name: part for name, part in stacked.items() if name != "experts"}
     params = weights["params"] | jax.tree.map(lambda stack: stack[number], others)
     experts = Bank(stacked["experts"], number) if "experts" in stacked else None
-    layer = Layer(config, mixer, mix)
-    return layer.apply(weights | {"params": params}, x, cache, rotation, experts)  # type: ignore
+    project = JoinedProjections(config, weights["joined"]) if "joined" in weights else None
+    variables = {"params": params, "lora": weights.get("lora", {})}
+    layer = Layer(config, mixer, mix, project)
+    return layer.apply(variables, x, cache, rotation, experts)  # type: ignore
 
 
 def _recur_runs(

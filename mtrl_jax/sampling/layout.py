@@ -172,7 +172,7 @@ def _padded_runs(runs: Sequence[Run], shape: tuple[int, int, int], shapes: Shape
     targets = np.full(len(rows), NOWHERE, np.int32)
     for index, (run_rows, source, target) in enumerate(runs):
         rows[index, : len(run_rows)], sources[index], targets[index] = run_rows, source, target
-    round_count = None if shapes.fewest_blocks else np.int32(math.ceil(len(runs) / side_by_side))
+    round_count = None if shapes.has_fixed_rounds else np.int32(math.ceil(len(runs) / side_by_side))
     return Runs(
         rows.reshape(shape), sources.reshape(rounds, -1), targets.reshape(rounds, -1), round_count
     )

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
-from operator import getitem, itemgetter
 
 import jax
 import numpy as np
@@ -16,6 +14,7 @@ from mtrl_jax.model.transformer import Weights
 from mtrl_jax.sampling import forward
 from mtrl_jax.sampling.forward import Draws, PassInputs, SamplerWeights
 from mtrl_jax.sampling.shapes import Shapes
+from mtrl_jax.sampling.weight_layout import WeightLayout
 
 
 class ModelRunner:
@@ -28,25 +27,17 @@ class ModelRunner:
         self.page_count = min(pages, shapes.first_pages or pages)
         """How many pages they hold now."""
         self.caches: list[forward.Cache] = []
-        self._params: Weights | None = None
-        self.weights = self._frozen = SamplerWeights({}, [], [])
+        self.weights = SamplerWeights({}, [], [])
+        self._layout = WeightLayout(config, placement)
         self._most_tokens = shapes.token_counts[-1]
         self._extend = placement.jit(forward.extend_padded, config, self._most_tokens, donate=(2,))
         self._draw = placement.jit(forward.draw, config)
         self._decode_steps = placement.jit(forward.decode_steps, config, donate=(3,))
 
     def load(self, weights: Weights) -> None:
-        """Frozen weights, which are the same object each time, are laid out only once."""
-        config, params = self.config, weights["params"]
-        if params is not self._params:
-            self.weights = self._frozen = SamplerWeights({}, [], [])  # old copies go first
-            self._params, self._frozen = params, self._lay_out(params)
-        self.weights = self._frozen
-        if "lora" in weights:
-            adapters = self.placement.jit(_unstack_adapter, config)(weights["lora"])
-            pairs = zip(self._frozen.layers, adapters, strict=True)
-            layers = [layer | {"lora": adapter} for layer, adapter in pairs]
-            self.weights = self._frozen._replace(layers=layers)
+        config = self.config
+        self.weights = SamplerWeights({}, [], [])  # old copies go first
+        self.weights = self._layout.of(weights)
         # A pass that failed may have used the caches up.
         if not self.caches or any(array.is_deleted() for array in jax.tree.leaves(self.caches)):
             sizes = self.page_count, self._page_size, self._states
@@ -88,27 +79,3 @@ class ModelRunner:
         programs += [self._draw.lower(weights.outer, hidden, its_draws) for its_draws in draws]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda program: program.compile(), programs))
-
-    def _lay_out(self, params: Weights) -> SamplerWeights:
-        """Experts stay in the stack that the learner uses, since they are most of the model."""
-        outer = {
-            name: params[name] for name in ("embed_tokens", "lm_head", "norm") if name in params
-        }
-        stacks = [reduce(getitem, stack.path, params) for stack in self.config.stacks]
-        others = [
-            {name: part for name, part in stack.items() if name != "experts"} for stack in stacks
-        ]
-        if (entries := self.placement.unstack(others)) is None:
-            return SamplerWeights({"params": outer}, [{"params": {}}] * self.config.layers, stacks)
-        layers = [{"params": entries[stack][number]} for stack, number in self.config.layer_places]
-        experts = [{"experts": stack["experts"]} if "experts" in stack else {} for stack in stacks]
-        return SamplerWeights({"params": outer}, layers, experts)
-
-
-def _unstack_adapter(config: ModelConfig, lora: Weights) -> list[Weights]:
-    """Each layer's factors, rounded once here and not in every pass."""
-    rounded = jax.tree.map(lambda factor: factor.astype(config.dtype), lora)
-    stacks = [reduce(getitem, stack.path, rounded) for stack in config.stacks]
-    return [
-        jax.tree.map(itemgetter(number), stacks[stack]) for stack, number in config.layer_places
-    ]

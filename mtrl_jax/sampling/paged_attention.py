@@ -4,6 +4,8 @@ The queries of a pass are ordered so that those with a common prefix are neighbo
 into tiles, and a tile gathers each page that any of its queries sees once, a block of pages at a
 time. On an accelerator, a page that few queries see is not gathered: its queries go to the page.
 Each part gives outputs and log-sums, by which the parts are then joined.
+
+On a Hopper GPU, one kernel takes each tile through its pages, and nothing is gathered.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from mtrl_jax.model import cudnn, runtime
 from mtrl_jax.model.attention import MASKED, Attending, Partial, attend_masked, join
 from mtrl_jax.model.config import Attention, ModelConfig
 from mtrl_jax.model.precision import to_storage
+from mtrl_jax.sampling import hopper_attention
 
 KVCache = dict[str, Array]
 """One layer's `keys` and `values`."""
@@ -62,12 +65,44 @@ def write_and_attend(
     queries = to_storage(inputs.queries, config.dtype).reshape(len(slots), kv_heads, -1, size)
     if runtime.on_cpu():  # where rotating and transposing in one loop is slow
         queries = jax.lax.optimization_barrier(queries)
-    result = _attend_by_tiles(config, mixer, queries, cache, positions, table)
+    if uses_kernel(config):
+        result = _attend_in_kernel(mixer, queries, cache, positions, table)
+    else:
+        result = _attend_by_tiles(config, mixer, queries, cache, positions, table)
     if table.readers:
         result = join(result, _attend_in_place(config, mixer, queries, cache, positions, table))
     if inputs.sinks is not None:
         result = join(result, Partial(jnp.zeros(()), inputs.sinks.reshape(kv_heads, -1)))
     return result.outputs.reshape(inputs.queries.shape), cache
+
+
+def uses_kernel(config: ModelConfig) -> bool:
+    """All layers or none, since they share a page table."""
+    sizes = {mixer.head_size for mixer in config.mixers if isinstance(mixer, Attention)}
+    return config.has_hopper_kernel and sizes <= set(hopper_attention.HEAD_SIZES)
+
+
+def _attend_in_kernel(
+    mixer: Attention, queries: Array, cache: KVCache, positions: Array, table: PageTable
+) -> Partial:
+    """Each block of the table is one page."""
+    tile_count, _, tile_size, _ = table.tiles.seen.shape
+    pages, seen = table.tiles.pages[..., 0], table.tiles.seen[..., 0]
+    offsets = positions.reshape(tile_count, 1, tile_size) - table.starts[pages][..., None]
+    first = offsets - mixer.sliding_window + 1 if mixer.sliding_window else jnp.zeros_like(offsets)
+    bounds = jnp.stack([first, jnp.minimum(seen, offsets + 1)], axis=2)
+
+    group, heads_at_once = queries.shape[2], hopper_attention.ROWS // tile_size
+    queries = jnp.pad(queries, [(0, 0), (0, 0), (0, -group % heads_at_once), (0, 0)])
+    parts = hopper_attention.attend_pages(
+        _fold(queries.reshape(tile_count, tile_size, *queries.shape[1:])),
+        cache["keys"],
+        cache["values"],
+        pages,
+        table.tiles.block_counts,
+        jnp.tile(bounds, heads_at_once),
+    )
+    return jax.tree.map(lambda x: _by_token(x, tile_size)[:, :, :group], _join_blocks(parts))
 
 
 def _attend_by_tiles(
@@ -106,11 +141,16 @@ def _attend_by_tiles(
         parts = attend_blocks(
             *by_block, jax.lax.collapse(pages, 0, 2), jax.lax.collapse(seen, 0, 2)
         )
-        outputs, log_sums = (x.reshape(tile_count, block_count, *x.shape[1:]) for x in parts)
-        outputs = (jax.nn.softmax(log_sums, axis=1)[..., None] * outputs).sum(1)
-        log_sums = jax.nn.logsumexp(log_sums, axis=1)
+        parts = jax.tree.map(lambda x: x.reshape(tile_count, block_count, *x.shape[1:]), parts)
+        outputs, log_sums = _join_blocks(parts)
     by_tile = Partial(outputs.reshape(tiles.shape), log_sums.reshape(tiles.shape[:-1]))
-    return jax.tree.map(lambda x: jax.lax.collapse(_unfold(x, tile_size), 0, 2), by_tile)
+    return jax.tree.map(lambda x: _by_token(x, tile_size), by_tile)
+
+
+def _join_blocks(parts: Partial) -> Partial:
+    """Over axis 1."""
+    outputs = (jax.nn.softmax(parts.log_sums, axis=1)[..., None] * parts.outputs).sum(1)
+    return Partial(outputs, jax.nn.logsumexp(parts.log_sums, axis=1))
 
 
 def _attend_in_place(
@@ -160,6 +200,10 @@ def _fold(queries: Array) -> Array:
 
 def _unfold(folded: Array, queries: int) -> Array:
     return jnp.moveaxis(folded.reshape(*folded.shape[:2], -1, queries, *folded.shape[3:]), 3, 1)
+
+
+def _by_token(tiles: Array, tile_size: int) -> Array:
+    return jax.lax.collapse(_unfold(tiles, tile_size), 0, 2)
 
 
 def _gather(stored: Array, pages: Array) -> Array:

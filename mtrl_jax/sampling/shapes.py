@@ -1,7 +1,7 @@
 """The few fixed shapes that a pass is padded to. Each combination is compiled once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class Shapes:
     page_readers: int = 0
     """A page that at most this many queries read is read where it lies, and not gathered."""
     fewest_blocks: int = 0
-    """Loops have a fixed length, of this many blocks times a power of four. 0 lets them vary."""
+    """A tile takes this many blocks times a power of four. With 0, it takes those that it needs."""
+    has_fixed_rounds: bool = False
+    """Whether a recurrent layer takes all the rounds that a pass could need."""
     first_pages: int | None = None
     """The cache starts this small and doubles when it must. Each size is compiled anew."""
 
@@ -51,8 +53,8 @@ CPU_SHAPES = Shapes(
 )
 # An accelerator waits for the host at each turn of a loop whose length varies.
 ACCELERATOR_SHAPES = Shapes(
-    token_counts=(32, 128, 256, 512, 2048),
-    logit_counts=(32, 128, 512, 2048),
+    token_counts=(16, 64, 256, 512, 1024, 2048),
+    logit_counts=(16, 64, 256, 2048),
     draw_counts=(4096,),
     page_size=128,
     tile_queries=256,
@@ -63,6 +65,15 @@ ACCELERATOR_SHAPES = Shapes(
     steps=8,
     page_readers=8,
     fewest_blocks=4,
+    has_fixed_rounds=True,
+)
+HOPPER_SHAPES = replace(
+    ACCELERATOR_SHAPES,
+    page_size=64,
+    tile_queries=16,
+    block_pages=1,
+    page_readers=0,
+    fewest_blocks=0,
 )
 
 

@@ -18,12 +18,13 @@ from random_models import (
 
 from mtrl_jax import Learner, RunError
 from mtrl_jax.model import cudnn, hopper, recurrence, runtime
-from mtrl_jax.model.attention import Partial
+from mtrl_jax.model.attention import Partial, attend_masked
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.loading import with_gpu_kernels
 from mtrl_jax.model.precision import saved_for_backward
-from mtrl_jax.sampling import paged_attention
+from mtrl_jax.sampling import hopper_attention, paged_attention
 from mtrl_jax.sampling.decoder import Decoder
+from mtrl_jax.sampling.shapes import HOPPER_SHAPES
 from mtrl_jax.training import device_check, rows
 
 SHAPE = {
@@ -90,6 +91,20 @@ def grouped_product(x, weights, transpose, layer, experts, tile_count):
     return jnp.where(jnp.arange(len(x))[:, None, None] < tile_count, outputs, jnp.nan)
 
 
+def attend_pages(queries, keys, values, pages, page_counts, bounds):
+    """In one split."""
+    tiles, kv_heads, rows, size = queries.shape
+    keys, values = (
+        x[pages].swapaxes(1, 2).reshape(tiles, kv_heads, -1, size) for x in (keys, values)
+    )
+    first, end = (jnp.tile(bounds[:, :, side], rows // 64).mT[..., None] for side in range(2))
+    offsets = jnp.arange(keys.shape[2] // pages.shape[1])
+    is_listed = jnp.arange(pages.shape[1]) < page_counts[:, None]
+    visible = (first <= offsets) & (offsets < end) & is_listed[:, None, :, None]
+    result = attend_masked(queries, keys, values, visible.reshape(tiles, rows, -1), "float32")
+    return Partial(result.outputs[:, None], result.log_sums[:, None])
+
+
 @pytest.fixture
 def capability(monkeypatch):
     if runtime.cuda_capability():
@@ -97,6 +112,7 @@ def capability(monkeypatch):
     monkeypatch.setattr(cudnn, "forward", forward)
     monkeypatch.setattr(cudnn, "backward", backward)
     monkeypatch.setattr(hopper, "grouped_product", grouped_product)
+    monkeypatch.setattr(hopper_attention, "attend_pages", attend_pages)
     monkeypatch.setattr(runtime, "on_cpu", lambda: False)
     return 9.0
 
@@ -140,6 +156,47 @@ def test_the_hopper_kernel_multiplies_each_tile_by_its_expert(transpose):
     )
     expected = grouped_product(x.astype("float32"), weights, *inputs)
     assert np.abs(outputs - expected)[:2].max() < 0.01 * np.abs(expected[:2]).max()
+
+
+@pytest.mark.parametrize("size", hopper_attention.HEAD_SIZES)
+@pytest.mark.parametrize("kv_heads", [1, 32], ids=["split", "whole"])
+def test_the_hopper_kernel_attends_to_the_listed_pages(size, kv_heads):
+    if runtime.cuda_capability() != 9:
+        pytest.skip("JAX cannot interpret this kernel")
+    rng = np.random.default_rng(0)
+    shapes = (4, kv_heads, 128, size), (50, kv_heads, 64, size), (50, kv_heads, 64, size)
+    arrays = [(0.5 * rng.standard_normal(shape)).astype(jnp.bfloat16) for shape in shapes]
+    pages, counts = rng.integers(50, size=(4, 70), dtype=np.int32), np.int32([70, 0, 1, 19])
+    inputs = *arrays, pages, counts, rng.integers(-9, 73, size=(4, 70, 2, 64), dtype=np.int32)
+    result, expected = (
+        paged_attention._join_blocks(jax.jit(attend)(*inputs))
+        for attend in (hopper_attention.attend_pages, attend_pages)
+    )
+    sees_any = expected.log_sums > -1e9
+    assert np.array_equal(result.log_sums > -1e9, sees_any)
+    assert np.abs(result.log_sums - expected.log_sums)[sees_any].max() < 0.01
+    assert np.abs(result.outputs - expected.outputs).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        GPT_OSS | {"sliding_window": 24, "num_attention_heads": 12},
+        pytest.param({"model_type": "llama", "num_attention_heads": 6}, marks=pytest.mark.slow),
+    ],
+    ids=["gpt_oss", "llama"],
+)
+def test_the_sampler_is_right_with_the_hopper_kernel(keys, capability, monkeypatch):
+    monkeypatch.setitem(device_check.LOGPROB_TOLERANCE, "bfloat16", 0.06)
+    sizes = SHAPE | {"head_dim": 64, "hidden_size": 192}
+    plain = replace(read_config(sizes | keys), dtype="bfloat16", lora_rank=2, lora_alpha=0.4)
+    policy = random_policy(with_gpu_kernels(plain, capability))
+    if not paged_attention.uses_kernel(policy.model.config):
+        pytest.skip("this GPU is no Hopper")
+    shapes = replace(HOPPER_SHAPES, token_counts=(64,), logit_counts=(64,), draw_counts=(256,))
+    decoder = Decoder(policy.model.config, 1024, policy.model.placement, 4, shapes)
+    decoder.load(policy.weights, 0)
+    device_check.check_sampler(policy.model, policy.weights, decoder)
 
 
 def test_rounding_survives_the_compiler(capability):

@@ -19,6 +19,7 @@ from mtrl_jax.sampling import decoder
 from mtrl_jax.sampling.request import Request
 from mtrl_jax.sampling.sampler import BatchingSampler
 from mtrl_jax.sampling.shapes import ACCELERATOR_SHAPES
+from mtrl_jax.sampling.weight_layout import WeightLayout
 
 CAPACITY = 512
 WEIGHTS, OTHER_WEIGHTS = random_weights(SMALL), random_weights(SMALL, "other")
@@ -278,17 +279,32 @@ def test_a_joining_prompt_does_not_stall_a_reply_in_progress(one_shape):
 @only_on_a_cpu
 @pytest.mark.parametrize(("stored", "read"), [("float32", "float32"), ("uint16", "bfloat16")])
 def test_a_layers_weights_are_views_of_the_stack_that_need_no_conversion(stored, read):
-    stack = Placement.local().put(np.ones((3, 64, 64), stored))
-    for number, own in enumerate(Placement.local().unstack([stack])[0]):
-        assert np.shares_memory(np.asarray(own), np.asarray(stack)[number])
-        assert own.dtype == read
+    params = jax.tree.map(lambda array: array.astype(stored), WEIGHTS["params"])
+    params = Placement.local().put(params)
+    layers = WeightLayout(SMALL, Placement.local()).of({"params": params}).layers
+    stack = np.asarray(params["layers"]["q_proj"]["weight"])
+    for number, layer in enumerate(layers):
+        view = layer["params"]["q_proj"]["weight"]
+        assert np.shares_memory(np.asarray(view), stack[number])
+        assert view.dtype == read
 
 
-@pytest.mark.parametrize("memory", [0, 1 << 40], ids=["in their stack", "copied"])
-def test_an_accelerators_layers_give_the_same(memory, one_shape, monkeypatch):
+def test_layers_that_stay_in_their_stack_give_the_same(one_shape, monkeypatch):
     monkeypatch.setattr(Placement, "on_cpu", False)
-    monkeypatch.setattr(Placement, "memory", memory)
+    monkeypatch.setattr(Placement, "memory", 0)
     assert_exact(run(lambda sampler: sampler.generate([1, 2, 3] * 9, Sampling(6), 0)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_joined_projections_give_the_same(family, one_shape, monkeypatch):
+    monkeypatch.setattr(Placement, "memory", 1 << 40)
+    weights = random_weights(config := reference_config(family))
+
+    async def scenario(sampler):
+        assert sampler.decoders[0].runner.weights.layers[0]["joined"]
+        return await sampler.generate([1, 2, 3] * 9, Sampling(6), 0)
+
+    assert_exact(run(scenario, weights=weights, config=config), weights, config=config)
 
 
 @pytest.mark.parametrize("kv_heads", [pytest.param(1, marks=pytest.mark.slow), 8])
