@@ -81,7 +81,7 @@ def time_workload(name, profile):
     work, sizes = WORKLOADS[name], dict(SIZES)
     if work.rollouts > W.rollouts:
         sizes["kv_cache_tokens"] = 262_144
-    timed = time_steps(work, steps=3 if work == W else 2, profile=profile, **sizes)
+    timed = time_steps(work, steps=2 if work.rollouts > W.rollouts else 4, profile=profile, **sizes)
     return timed | {"rollout_ms_a_token": 1e3 * timed["rollout_s"] / work.turns / work.reply_tokens}
 
 

@@ -57,7 +57,10 @@ def write_model(keys, tokenizer, out):
                     yield name, np.ones(shape, jnp.bfloat16)
                 else:
                     stretch = numbers[rng.integers(STRETCH) :][: min(STRETCH, math.prod(shape))]
-                    yield name, np.resize(stretch, shape)
+                    if name.endswith("_proj"):  # GPT-OSS's experts, which are saved transposed
+                        yield name, np.resize(stretch, (shape[0], shape[2], shape[1])).mT
+                    else:
+                        yield name, np.resize(stretch, shape)
 
     shutil.copytree(tokenizer, out, ignore=shutil.ignore_patterns("*.safetensors*"))
     (out / "config.json").write_text(json.dumps(keys))

@@ -1,5 +1,6 @@
 """Training steps of a fixed shape. W: a long shared prompt, two tasks, groups of 8, three turns."""
 
+import itertools
 import json
 import os
 import resource
@@ -127,15 +128,17 @@ def time_steps(work, steps, profile=None, **keys):
 
     from mtrl_jax import read_episodes, train
 
-    def trace_last_step(row):
-        if row["step"] == steps:
+    env, play = work.environment(chat_format())
+    episodes = itertools.count()
+
+    async def agent(rollout):
+        # Not `on_step`, which would keep the writing of checkpoints out of the timed steps.
+        if next(episodes) == steps * work.rollouts:
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0
-            jax.profiler.start_trace(profile, create_perfetto_trace=True, profiler_options=options)
-        elif row["step"] > steps:
-            jax.profiler.stop_trace()
+            jax.profiler.start_trace(profile, profiler_options=options)
+        await play(rollout)
 
-    env, agent = work.environment(chat_format())
     recipe = {
         "model_name_or_path": MODEL,
         "env": env,
@@ -153,9 +156,12 @@ def time_steps(work, steps, profile=None, **keys):
         "mlflow_experiment": None,
     }
     with tempfile.TemporaryDirectory() as folder:
-        started, on_step = time.time(), trace_last_step if profile else None
-        rows = train(recipe | keys, f"{folder}/run", on_step=on_step).metrics[1 : steps + 1]
-        elapsed = os.path.getmtime(f"{folder}/run/checkpoints/{steps}") - started
+        started = time.time()
+        rows = train(recipe | keys, f"{folder}/run").metrics[1 : steps + 1]
+        if profile:
+            jax.profiler.stop_trace()
+        first_step_ended = os.path.getmtime(f"{folder}/run/episodes/train-000001.jsonl")
+        first_step_ended += rows[0]["timing_s/policy_update"]
         groups = read_episodes(f"{folder}/run/episodes/train-{steps:06}.jsonl")
     last = [episode.samples[-1] for group in groups for episode in group]
     assert all(row["analysis/batch_valid_ratio"] == 1 for row in rows)
@@ -172,7 +178,8 @@ def time_steps(work, steps, profile=None, **keys):
         "update_s": update,
         "whole_step_s": step,
         "learner_tokens_a_second": rows[-1]["training/tokens_computed"] / update,
-        "load_and_compile_s": elapsed - steps * step,
+        "load_and_compile_s": first_step_ended - started - step,
+        "checkpoint_s": rows[-1]["timing_s/save_checkpoint"],
         "prefill_tokens": rows[-1]["usage/prefill_tokens"],
         "logprob_gap": rows[-1]["training/logprob_gap"],
     } | ({"device_peak_gb": memory["peak_bytes_in_use"] / 1e9} if memory else {})

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from mtrl_jax.model.tensor_files import NamedTensors, Readers, open_tensors, sav
 from mtrl_jax.model.transformer import Weights, initial_weights
 
 WeightPath = tuple[str, ...]
+READERS = 8
+"""So many layers' tensors are read, unpacked and transposed at once."""
 
 _NAMES = {
     **{name: f"self_attn.{name}" for name in ATTENTION | {"q_norm", "k_norm", "sinks"}},
@@ -101,13 +104,17 @@ def load_params(
 ) -> dict[str, Any]:
     """The "params" collection. The host holds only one stack of one weight at a time."""
     params = {}
-    with open_checkpoint(folder, config) as checkpoint:
+
+    def read_into(values: np.ndarray, name: str, layer: tuple[int, ...]) -> None:
+        values[layer] = checkpoint.read(name, values[layer].shape)
+
+    with open_checkpoint(folder, config) as checkpoint, ThreadPoolExecutor(READERS) as pool:
         for path, shape in param_shapes(config, frozen).items():
             values = np.empty(
                 shape.shape, jnp.bfloat16 if shape.dtype.itemsize == 2 else np.float32
             )
-            for name, layer in tensors_at(config, path):
-                values[layer] = checkpoint.read(name, values[layer].shape)
+            for read in [pool.submit(read_into, values, *at) for at in tensors_at(config, path)]:
+                read.result()
             placed = jax.device_put(values.view(shape.dtype), placement.sharding(path, shape.shape))
             params[path] = jax.block_until_ready(placed)
     return unflatten_dict(params)

@@ -4,7 +4,9 @@ Within a host the model is either copied to each device, which then works on row
 *lane*), or sharded, so that all devices work on one row. Between hosts it is always copied.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -24,8 +26,13 @@ _SPLITS_INPUTS = {"o_proj", "out_proj", "down_proj", "output_linear"}
 _HEADS_AXES = {"kv": -2, "memory": -3, "keys": -3, "values": -3}
 """Of what layers keep about earlier tokens."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 even where there is more
-# XLA would join products that share an operand by copying their weights together, in every call.
-_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
+_GPU_OPTIONS = {
+    # XLA would join products that share an operand by copying their weights together at each call.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    # Timing many kernels for each product takes minutes. cuBLAS chooses one without that.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,12 @@ class Placement:
         everywhere = jax.tree.map(lambda array: _global_sharding(array.sharding.spec), tree)
         summed = jax.jit(_sum_first_axis, out_shardings=everywhere)(stacked)
         return jax.tree.map(_reassemble, summed, self.shardings(tree))
+
+
+def compile_all(programs: Iterable[Any]) -> None:
+    """Compiles lowered programs side by side. Given a generator, it starts while that lowers."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda program: program.compile(), programs))
 
 
 def by_heads(attend: Callable[..., Any], kv_heads: int, in_axes: Any, out_axes: Any) -> Any:

@@ -92,13 +92,12 @@ def extend(
     rotations = dict(
         zip(rotations, jax.lax.optimization_barrier([*rotations.values()]), strict=True)
     )
-    # Under `jit`, each kind of layer is traced only once.
-    run_layer = jax.jit(partial(_run_layer, config), static_argnums=0)
     updated = []
     for layer, (stack, number) in enumerate(config.layer_places):
         mixer = config.stacks[stack].mixer
         layer_weights = weights.layers[layer], weights.stacked[stack], number
-        x, cache = run_layer(mixer, *layer_weights, x, rotations[mixer], inputs, caches[layer])
+        arguments = *layer_weights, x, rotations[mixer], inputs, caches[layer]
+        x, cache = _run_layer(config, mixer, *arguments)
         updated.append(cache)
     return final_norm(config, params["norm"], x), updated
 
@@ -144,6 +143,7 @@ def decode_steps(
     return drawn, caches
 
 
+@partial(jax.jit, static_argnums=(0, 1))  # so that each kind of layer is traced only once
 def _run_layer(
     config: ModelConfig,
     mixer: Mixer,

@@ -1,15 +1,14 @@
 """The sampler's weights and caches on a device, and the launches of its programs."""
 
-import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from mtrl_jax.model.config import Attention, ModelConfig
-from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.placement import Placement, compile_all
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.sampling import forward
 from mtrl_jax.sampling.forward import Draws, PassInputs, SamplerWeights
@@ -67,15 +66,16 @@ class ModelRunner:
 
     def compile(self, passes: Sequence[tuple[PassInputs, Draws]], draws: Sequence[Draws]) -> None:
         """Compiles side by side the programs for passes and draws of these shapes."""
-        weights, caches = self.weights, self.caches
-        programs = [
-            self._extend.lower(weights, inputs, caches)
-            if len(inputs.slots) == 1
-            else self._decode_steps.lower(weights, inputs, its_draws, caches)
-            for inputs, its_draws in passes
-        ]
         shape, sharding = (self._most_tokens, self.config.width), self.placement.sharding((), ())
         hidden = jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)
-        programs += [self._draw.lower(weights.outer, hidden, its_draws) for its_draws in draws]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda program: program.compile(), programs))
+
+        def lowered() -> Iterator[Any]:
+            for inputs, its_draws in passes:
+                if len(inputs.slots) == 1:
+                    yield self._extend.lower(self.weights, inputs, self.caches)
+                else:
+                    yield self._decode_steps.lower(self.weights, inputs, its_draws, self.caches)
+            for its_draws in draws:
+                yield self._draw.lower(self.weights.outer, hidden, its_draws)
+
+        compile_all(lowered())

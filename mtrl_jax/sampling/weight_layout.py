@@ -5,13 +5,15 @@ their own: views of the same memory on one CPU, and elsewhere copies, if there i
 Experts stay in the learner's stack, since they are most of a model.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 from operator import getitem, itemgetter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax import Array
 
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.placement import Placement
@@ -36,11 +38,15 @@ class WeightLayout:
         stacked = [{name: stack[name] for name in stack if name == "experts"} for stack in stacks]
         lora = _stacks(config, weights["lora"]) if "lora" in weights else [{}] * len(stacks)
         size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(dense))
+
+        def each_layer(lay_out: Callable[..., Weights], stacks: list[Weights]) -> list[Weights]:
+            program, places = placement.jit(lay_out, config), config.layer_places
+            return [program(stacks[stack], lora[stack], np.int32(n)) for stack, n in places]
+
         if size <= ROOM_FOR_COPIES * placement.memory:
-            lay_out = _copied_layers if placement.sharded else _joined_layers
-            layers = placement.jit(lay_out, config)(dense, lora)
+            layers = each_layer(_copied_layer if placement.sharded else _joined_layer, dense)
         else:
-            layers = placement.jit(_copied_layers, config)([{}] * len(stacks), lora)
+            layers = each_layer(_copied_layer, [{}] * len(stacks))
             if placement.on_cpu and len(placement.devices) == 1:
                 views = zip(layers, self._views_of(params, dense), strict=True)
                 layers = [layer | {"params": view} for layer, view in views]
@@ -65,21 +71,17 @@ def _stacks(config: ModelConfig, collection: Weights) -> list[Weights]:
     return [reduce(getitem, stack.path, collection) for stack in config.stacks]
 
 
-def _copied_layers(config: ModelConfig, params: list[Weights], lora: list[Weights]) -> list[Any]:
+def _copied_layer(config: ModelConfig, params: Weights, lora: Weights, number: Array) -> Weights:
     """The adapter is rounded once here, and not in every pass."""
-    lora = jax.tree.map(lambda factor: factor.astype(config.dtype), lora)
-    return [
-        jax.tree.map(itemgetter(number), {"params": params[stack], "lora": lora[stack]})
-        for stack, number in config.layer_places
-    ]
+    params, lora = jax.tree.map(itemgetter(number), (params, lora))
+    return {"params": params, "lora": optax.tree.cast(lora, config.dtype)}
 
 
-def _joined_layers(config: ModelConfig, params: list[Weights], lora: list[Weights]) -> list[Any]:
-    join = jax.jit(partial(join_projections, config))  # so each kind of layer is traced only once
-    return [join(layer["params"], layer["lora"]) for layer in _copied_layers(config, params, lora)]
+def _joined_layer(config: ModelConfig, params: Weights, lora: Weights, number: Array) -> Weights:
+    return join_projections(config, **_copied_layer(config, params, lora, number))
 
 
-def _view_of_entry(number: int, stack: jax.Array) -> np.ndarray:
+def _view_of_entry(number: int, stack: Array) -> np.ndarray:
     view = np.asarray(stack)[number]
     # A program would copy stored bits to read them as bfloat16.
     return view.view(jnp.bfloat16) if view.dtype == np.uint16 else view

@@ -3,11 +3,9 @@
 Every host is given all the sequences, works on its share of them, and gets the whole result.
 """
 
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +27,7 @@ from mtrl_jax.algorithms.tokens import Tokens
 from mtrl_jax.model import hosts
 from mtrl_jax.model.config import ModelConfig
 from mtrl_jax.model.kept import Kept
-from mtrl_jax.model.placement import Placement
+from mtrl_jax.model.placement import Placement, compile_all
 from mtrl_jax.model.streams import Streams, share_by_cost, stream_count
 from mtrl_jax.model.transformer import Weights, split_trainable
 from mtrl_jax.training import prefix_stack
@@ -110,7 +108,8 @@ class Passes:
         self.config, self.placement, self.row_length = config, placement, row_length
         self.lengths = [row_length * quarters // 4 for quarters in (2, 3, 4)]
         """Those that rows are padded to."""
-        self.smallest_prefix = row_length
+        # cuDNN skips a prefix's padding, so there one size can serve more depths.
+        self.smallest_prefix = 2 * row_length if config.cudnn_head_size else row_length
         """Shared prefixes are padded to this times a power of two."""
         self._streams, self._copy = Streams(), placement.jit(_copy)
         self._compiled: set[Any] = set()
@@ -198,10 +197,10 @@ class Passes:
             move = Move(False, [BLANK] * self.placement.lanes, length, prefix_size)
             row, place, prefix = self._inputs(move, state.stack)
             return [
+                add_gradient.lower(*arguments(state, move)[1]),
+                score.lower(weights, np.float32(temperature), row, prefix),
                 self._push.lower(state.stack, place, self._read_top(state.stack_gradients, place)),
                 self._pass_up.lower(state.stack_gradients, place, prefix),
-                score.lower(weights, np.float32(temperature), row, prefix),
-                add_gradient.lower(*arguments(state, move)[1]),
             ]
 
         state = start(self._empty_stack(lanes, self._kv_dtype))
@@ -233,9 +232,7 @@ class Passes:
         if not depths or (program, size := self._prefix_size(max(depths))) in self._compiled:
             return
         self._compiled.add((program, size))
-        lowered = [each for length in self.lengths for each in lower(length, size)]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda each: each.compile(), lowered))
+        compile_all(each for length in self.lengths for each in lower(length, size))
 
     def _inputs(self, move: Move, stack: Kept) -> tuple[PaddedRow, Place, Kept]:
         placement, sizes = self.placement, (move.length, move.prefix_size)
