@@ -30,7 +30,9 @@ class Checkpoints:
         """Returns when the files are written, so that a failure is this step's."""
         state = as_global({"weights": weights, "optimizer": optimizer})
         try:
-            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            # Trained numbers hardly compress, and trying takes four fifths of the time.
+            handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+            with ocp.Checkpointer(handler) as checkpointer:
                 path = self.folder / str(step)
                 checkpointer.save(path, state, force=True, custom_metadata=progress)
         except Exception as error:
