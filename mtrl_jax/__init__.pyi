@@ -12,6 +12,7 @@ from .envs.answers import format_answer as format_answer
 from .envs.answers import parse_answer as parse_answer
 from .envs.environment import Environment as Environment
 from .envs.environment import World as World
+from .envs.main_thread import on_main_thread as on_main_thread
 from .envs.replay import record_tools as record_tools
 from .envs.replay import replay_tools as replay_tools
 from .envs.rewards import judge_reward as judge_reward

@@ -12,7 +12,7 @@ import click
 import mtrl_jax
 from mtrl_jax.errors import RunError, Terminated, UserError, describe
 from mtrl_jax.io.signals import terminable
-from mtrl_jax.redaction import hide_secrets, printable
+from mtrl_jax.redaction import hide_credentials, hide_secrets, printable
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
@@ -219,7 +219,7 @@ def _finish(job: str, as_json: bool, work: Callable[[], dict[str, Any]]) -> dict
     with terminable(), redirect_stdout(sys.stderr):
         result = to_json(work())
     if as_json:
-        click.echo(json.dumps(result))
+        click.echo(hide_credentials(json.dumps(result)))
     else:
         getattr(summaries, f"show_{job}")(result)
     return result

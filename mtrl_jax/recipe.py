@@ -14,7 +14,7 @@ from mtrl_jax.io.files import MEGABYTE, read_text
 from mtrl_jax.io.user_code import PYTHON_OBJECT, reference_to
 from mtrl_jax.io.yaml_text import parse_yaml
 from mtrl_jax.records import Sampling
-from mtrl_jax.redaction import hide_secrets
+from mtrl_jax.redaction import hide_credentials, hide_secret_fields, hide_secrets
 
 FORMAT_VERSION = 3
 """Version 2 lacks some keys, such as `draft_tokens`, which take their defaults."""
@@ -191,9 +191,9 @@ def _is_unrelated_folder(path: Path, written: str) -> bool:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return hide_secret_fields({_plain(key): _plain(item) for key, item in value.items()})
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, str):
-        return hide_secrets(value) if "://" in value else value
+        return hide_secrets(value) if "://" in value else hide_credentials(value)
     return value if isinstance(value, int | float | None) else reference_to(value) or PYTHON_OBJECT

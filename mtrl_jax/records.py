@@ -19,6 +19,9 @@ Ending = Literal[
 ]
 """`crashed` is an agent's exception after a reply. The last two are never judged."""
 
+CallKind = Literal["tool", "unknown_tool", "malformed"]
+"""What a call was: of a tool, of a name that no tool has, or text that does not parse."""
+
 Blame = Literal["policy", "outage", "code"]
 """Whose doing an attempt's end is: the policy's, the infrastructure's, or the user's code's."""
 
@@ -173,6 +176,7 @@ class ToolResult:
     ended: float = 0.0
     is_final: bool = False
     """Whether this call ended the episode."""
+    kind: CallKind = "tool"
 
 
 @dataclass(frozen=True)
@@ -234,6 +238,8 @@ class Episode:
     """The turn that ends the task's own conversation, which a side call may outlast."""
     toolbox: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The built-in agent's `Tool`s by name, while the reward and score are computed."""
+    reminded_turns: Sequence[int] = ()
+    """The turns that drew a reminder to submit."""
 
     @property
     def messages(self) -> list[Message]:
@@ -264,10 +270,11 @@ class Episode:
         messages = self.turns[turn].messages
         return messages[shared_length(seen, messages) :]
 
-    def trajectory(self, lapses: Sequence[int] = (), answer_start: float = math.inf) -> Trajectory:
+    def trajectory(self, answer_start: float = math.inf) -> Trajectory:
         if self.reward is None:
             return Trajectory((), ())
-        return Trajectory(self.samples, self.reward.per_turn(len(self.turns)), lapses, answer_start)
+        rewards = self.reward.per_turn(len(self.turns))
+        return Trajectory(self.samples, rewards, self.reminded_turns, answer_start)
 
 
 Group = Sequence[Episode]

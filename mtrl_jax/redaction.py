@@ -1,36 +1,71 @@
-"""Text on its way to a prompt, a file or a console: without secrets, and without escape codes."""
+"""Text on its way to a file, a console or a tracker: without credentials or escape codes.
 
+Nothing that the policy reads or answers passes through here, except the text of an exception.
+"""
+
+import json
 import os
 import re
+from typing import Any
 
 HIDDEN = "[hidden]"
-_LOGIN = re.compile(r"(?<=://)[^/\s\\\"'<>?#]{1,500}(?=@)")
+_URL_PART = r"[^/\s\\\"'<>?#]"
+# Over HTTP a login without a password is a token. Elsewhere it is a name, as in ssh://git@host.
+_LOGIN = re.compile(
+    rf"(?:(?<=http://)|(?<=https://)|(?<=://)(?=[^/\s@]{{0,500}}:)){_URL_PART}{{1,500}}(?=@)"
+)
+_CREDENTIAL_NAME = (
+    r"(?:x[_-])?api[_-]?key|(?:access|auth|api|refresh)[_-]?token|(?:client[_-])?secret|password"
+    r"|secret[_-](?:access[_-])?key|private[_-]key|authorization"
+)
 _VALUE = r"=)[^&#\s\\\"'<>,)]+"
 _ANY_PARAMETER = re.compile(rf"([?&][\w.%-]{{1,80}}{_VALUE}")
-_SECRET_PARAMETER = re.compile(
-    rf"(?i)([?&](?:api[_-]?key|(?:access|auth|api)[_-]?token|(?:client[_-])?secret|password){_VALUE}"
-)
-_BEARER = re.compile(r"(?i)(\bbearer )[\w.~+/=-]{8,}")
-_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(KEY|TOKEN|SECRET|PASSWORD)($|_)")
+_SECRET_PARAMETER = re.compile(rf"(?i)([?&](?:amp;)?(?:{_CREDENTIAL_NAME}){_VALUE}")
+_BEARER = re.compile(r"([Bb]earer )(?=[A-Za-z._~+/=-]*\d)[\w.~+/=-]{8,}")
+_SECRET_FIELD = re.compile(rf"(?i)(?:.*[_-])?(?:{_CREDENTIAL_NAME})")
+_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(KEY|TOKEN|SECRET|PASSWORD)($|_(?!(PATH|FILE|DIR)$))")
 _SHORTEST_SECRET = 12
 """A shorter value, such as `none`, would be found in ordinary text."""
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_named_variables: set[str] = set()
 
 
-def hide_secrets(text: str, is_data: bool = False) -> str:
-    """Hide URLs' logins and query values, bearer tokens, and the keys in the environment.
+def note_secret_variable(name: str) -> None:
+    """The user has said that this environment variable holds a key, whatever it is called."""
+    _named_variables.add(name)
 
-    In data that a task may need, such as a tool's result, only the parameters that are named
-    like a credential are hidden.
+
+def hide_credentials(text: str) -> str:
+    """Hide the environment's keys, bearer tokens, and URLs' passwords and key parameters.
+
+    Other text stays as it is, and JSON stays valid.
     """
-    for name in filter(_SECRET_VARIABLE.search, os.environ):
-        if len(secret := os.environ[name].strip()) >= _SHORTEST_SECRET:
-            text = text.replace(secret, HIDDEN)
-    for pattern in (_SECRET_PARAMETER,) if is_data else (_ANY_PARAMETER, _BEARER):
-        text = pattern.sub(rf"\1{HIDDEN}", text)
-    return _LOGIN.sub(HIDDEN, text)
+    for name in [*filter(_SECRET_VARIABLE.search, os.environ), *_named_variables]:
+        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN).replace(json.dumps(secret)[1:-1], HIDDEN)
+    text = _BEARER.sub(rf"\1{HIDDEN}", _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", text))
+    return _LOGIN.sub(HIDDEN, text) if "://" in text else text
+
+
+def hide_secrets(text: str) -> str:
+    """For an error or a setting, where any value in a URL's query may be a signature or a key."""
+    return _ANY_PARAMETER.sub(rf"\1{HIDDEN}", hide_credentials(text))
+
+
+def hide_secret_fields(value: Any) -> Any:
+    """JSON without the text under names such as `api_key` and `password`."""
+    if isinstance(value, list):
+        return list(map(hide_secret_fields, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: HIDDEN
+        if isinstance(item, str) and _SECRET_FIELD.fullmatch(str(name))
+        else hide_secret_fields(item)
+        for name, item in value.items()
+    }
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, since a console would obey them."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    """For a console: without credentials, and with the control characters spelled out."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], hide_credentials(text))

@@ -1,8 +1,11 @@
 """What must not leave: keys, passwords, escape codes, and results without a bound."""
 
+import datetime
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from helpers import Puppet, call_text, completion, http_server, play
 
@@ -10,8 +13,8 @@ from mtrl_jax import Environment, Task, UserError, judge_reward, record_tools, t
 from mtrl_jax.io.display import Display
 from mtrl_jax.model import hosts
 from mtrl_jax.records import Finding
-from mtrl_jax.redaction import hide_secrets
-from mtrl_jax.runs.episodes import as_entries, from_entries
+from mtrl_jax.redaction import hide_credentials, hide_secrets
+from mtrl_jax.runs.episodes import as_entries, from_entries, read_episodes, write_episodes
 
 URL = "http://bob:hunter2@host/x?api_key=abc123"
 TASK = Task("go", {"n": 1})
@@ -21,8 +24,13 @@ def has_secret(text):
     return "hunter2" in text or "abc123" in text
 
 
+def stored(episodes):
+    write_episodes(Path("episodes.jsonl"), [episodes])
+    return Path("episodes.jsonl").read_text(), read_episodes("episodes.jsonl")[0]
+
+
 @pytest.mark.parametrize("outcome", [ValueError, ConnectionError, str])
-def test_a_tools_secrets_reach_no_prompt_episode_or_recording(outcome):
+def test_a_tools_secrets_reach_no_file_and_its_errors_no_prompt(outcome):
     def fetch():
         if isinstance(result := outcome(f"Client error '404' for url '{URL}'"), Exception):
             raise result
@@ -30,19 +38,68 @@ def test_a_tools_secrets_reach_no_prompt_episode_or_recording(outcome):
 
     puppet = Puppet.saying(call_text("fetch"), "done")
     (episode,) = play(Environment([TASK], record_tools([fetch], "calls.jsonl")), puppet)
-    seen = repr(episode) + puppet.chat.decode(episode.samples[-1].prompt_ids)
-    assert "host/x" in seen
-    assert not has_secret(seen + Path("calls.jsonl").read_text())
+    read = repr(episode) + puppet.chat.decode(episode.samples[-1].prompt_ids)
+    assert "host/x" in read
+    assert (URL in read) == has_secret(read) == (outcome is str)
+    text, (again,) = stored([episode])
+    assert "host/x" in text and not has_secret(text + Path("calls.jsonl").read_text())
+    # Token ids would spell it out.
+    assert again.samples == ([] if outcome is str else episode.samples)
 
 
-def test_data_keeps_its_ordinary_links(monkeypatch):
-    monkeypatch.setenv("SHOP_API_KEY", "a-long-enough-key")
-    text = "See https://shop/list?page_token=7&key=blue, or mail a@b.org. Is it 1?x=2"
-    assert hide_secrets(text, is_data=True) == text
-    assert hide_secrets("sent a-long-enough-key", is_data=True) == "sent [hidden]"
-    assert (
-        hide_secrets("with url: /x?sig=abc123 (refused)") == "with url: /x?sig=[hidden] (refused)"
+@pytest.mark.parametrize(
+    "answer", ["ssh://git@example.com/a.git", "https://x.org/?password=swordfish", URL]
+)
+def test_an_answer_is_scored_as_it_was_given(answer):
+    puppet = Puppet.saying(call_text("submit", remote=answer))
+    (episode,) = play(Environment([Task("go", {"remote": answer})]), puppet, answer_format="tool")
+    assert episode.score.success
+
+
+def test_text_without_a_credential_is_never_rewritten(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", 'a-long-"enough"-key')
+    monkeypatch.setenv("HF_TOKEN_PATH", "/home/me/.cache/token")
+    text = (
+        "See https://shop/list?page_token=7&key=blue, ssh://git@host/a.git or a@b.org. Is it "
+        "1?x=2? Sell the bearer instruments in /home/me/.cache/token. http://host:80 mail me@home"
     )
+    assert hide_credentials(text) == text
+    assert hide_credentials(json.dumps(['a-long-"enough"-key'])) == '["[hidden]"]'
+    for url in ("https://ghp_abc123@github.com", "postgres://bob:hunter2@db", "Bearer xyzabc123"):
+        assert not has_secret(hide_credentials(url))
+    assert hide_secrets("url: /x?sig=abc123 (refused)") == "url: /x?sig=[hidden] (refused)"
+
+
+def test_a_tasks_data_is_stored_without_clients_keys_or_large_values():
+    class Client:
+        def __init__(self):
+            self.credential = "abc123"
+
+    rows = iter([1, 2])
+    data = {
+        "client": Client(),
+        "nested": [SimpleNamespace(key="abc123"), {"headers": {"X-Api-Key": "abc123"}}],
+        "db_password": "hunter2",
+        "rows": rows,
+        "table": list(range(200_000)),
+        "kept": {"count": np.int64(3), "day": datetime.date(2024, 1, 31), "flags": [True]},
+    }
+    episodes = play(Environment([Task("go", {"n": 1}, data)]), Puppet.saying("hi"), size=8)
+    text, (again, *_) = stored(episodes)
+    assert not has_secret(text) and len(text) < 50_000
+    assert again.task.data["kept"] == {"count": 3, "day": "2024-01-31", "flags": [True]}
+    assert list(rows) == [1, 2]
+
+
+def test_a_key_in_a_prompt_reaches_no_console_report_or_trace(quick, monkeypatch, capsys):
+    monkeypatch.setenv("SHOP_TOKEN", key := "abc123-and-more")
+    env = Environment([Task(f"Use {key} for {n}", {"n": n}, id=f"{key}{n}") for n in range(16)])
+    keys = quick | {"max_steps": 1, "sampling_max_tokens": 4, "mlflow_experiment": "mtrl"}
+    train("tiny", "runs/run", env=env, **keys)
+    Display().say(key)
+    files = [path for path in Path("runs").rglob("*") if path.is_file()]
+    assert [path for path in files if key.encode() in path.read_bytes()] == []
+    assert key not in capsys.readouterr().err
 
 
 def test_a_recipes_urls_leave_no_secret_in_the_run(quick):

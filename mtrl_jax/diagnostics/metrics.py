@@ -10,7 +10,6 @@ import numpy as np
 from mtrl_jax.algorithms.sequences import count_tokens
 from mtrl_jax.envs.values import canonical
 from mtrl_jax.records import Episode, Group, Metrics, Score, Task
-from mtrl_jax.rollouts.rollout import UNKNOWN_TOOL
 from mtrl_jax.settings import LoggingSettings, ValidationSettings
 
 if TYPE_CHECKING:
@@ -132,8 +131,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
 def tool_calls(episodes: Sequence[Episode]) -> Counter[str]:
     """Calls by tool. The names that the model invents count as one."""
     results = [result for episode in episodes for result in episode.tool_results]
-    real = {r.name for r in results if not r.output.startswith(f"Error: {UNKNOWN_TOOL}")}
-    return Counter(result.name if result.name in real else "unknown_tool" for result in results)
+    return Counter(r.kind if r.kind == "unknown_tool" else r.name for r in results)
 
 
 def validation_metrics(settings: ValidationSettings, groups: Sequence[Group]) -> Metrics:

@@ -16,7 +16,7 @@ from mtrl_jax.envs.tools import Tool, as_tool
 from mtrl_jax.envs.values import canonical, parse_cell, to_json
 from mtrl_jax.errors import UserError, message_of
 from mtrl_jax.io.files import read_json_lines, read_json_object
-from mtrl_jax.redaction import hide_secrets
+from mtrl_jax.redaction import hide_credentials
 
 RECORDING_VERSION = 1
 Row = Mapping[str, str]
@@ -83,7 +83,7 @@ def record_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -
     def write(tool: Tool, arguments: dict[str, Any], outcome: dict[str, Any]) -> None:
         entry = {"format_version": RECORDING_VERSION, "tool": tool.name, "arguments": arguments}
         with _recording_lock, Path(path).open("a", encoding="utf-8") as file:
-            file.write(hide_secrets(json.dumps(entry | outcome), is_data=True) + "\n")
+            file.write(hide_credentials(json.dumps(entry | outcome)) + "\n")
 
     async def run(tool: Tool, arguments: dict[str, Any]) -> Any:
         try:
@@ -110,7 +110,8 @@ def replay_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -
         recorded.setdefault(canonical([entry["tool"], entry["arguments"]], False), entry)
 
     def run(name: str, arguments: dict[str, Any]) -> Any:
-        entry = recorded.get(canonical([name, arguments], False))
+        as_recorded = json.loads(hide_credentials(json.dumps(arguments)))
+        entry = recorded.get(canonical([name, as_recorded], False))
         if entry is None or "error" in entry:
             raise ValueError(entry["error"] if entry else "No record matches these arguments.")
         return entry.get("output")

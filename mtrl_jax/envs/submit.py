@@ -7,7 +7,7 @@ from typing import Any
 from mtrl_jax.envs.answers import SUBMIT, format_answer
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import canonical, to_json
-from mtrl_jax.records import Episode, Task
+from mtrl_jax.records import Task
 
 REQUEST = f"Finish by calling {SUBMIT} with your answer."
 REMINDER = f"Call {SUBMIT} with your answer."
@@ -42,14 +42,6 @@ def submit_tool(fields: Iterable[str], schemas: FieldSchemas) -> Tool:
     properties = {str(name): dict(schemas.get(name, {})) for name in fields}
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return Tool(SUBMIT, DESCRIPTION, parameters, _submit, ends_episode=True)
-
-
-def lapses(episode: Episode) -> list[int]:
-    """The turns that drew the reminder."""
-    reminder = {"role": "user", "content": REMINDER}
-    return [
-        t - 1 for t in range(1, len(episode.turns)) if episode.turns[t].messages[-1] == reminder
-    ]
 
 
 async def _submit(arguments: dict[str, Any]) -> str:

@@ -15,7 +15,6 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from mtrl_jax.envs.values import as_schema_type, canonical, to_json
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.records import ToolSchema
-from mtrl_jax.redaction import hide_secrets
 
 MAX_RESULT_CHARACTERS = 1_000_000
 
@@ -89,7 +88,7 @@ def output_text(output: Any) -> str:
             f"The result has {len(text):,} characters, and the limit is "
             f"{MAX_RESULT_CHARACTERS:,}. Ask for less."
         )
-    return hide_secrets(text, is_data=True)
+    return text
 
 
 def _source(function: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from bs4 import UnicodeDammit
 
 from mtrl_jax.errors import UserError
+from mtrl_jax.redaction import hide_credentials
 
 MEGABYTE = 1 << 20
 MAX_FILE_BYTES = 256 * MEGABYTE
@@ -58,10 +59,13 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
-    """A reader sees the old file or the new one, even if this process is killed."""
+    """A reader sees the old file or the new one, even if this process is killed.
+
+    Credentials are left out.
+    """
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines([text] if isinstance(text, str) else text)
+        file.writelines(map(hide_credentials, [text] if isinstance(text, str) else text))
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

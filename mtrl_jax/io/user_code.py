@@ -6,8 +6,10 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,18 +27,25 @@ def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
     digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
-    name = f"{_PREFIX}{path.stem}_{digest}"
+    name = f"{_PREFIX}{path.stem.replace('.', '_')}_{digest}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
         _make_importable(path.parent)
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        # A child process finds a function by importing its module's name, which this file answers.
+        stub = f"from {__name__} import run_file\nrun_file({str(path)!a}, __name__)\n"
+        Path(_stub_folder().name, f"{name}.py").write_text(stub)
         try:
-            spec.loader.exec_module(module)
+            run_file(str(path), name)
         except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise UserError(f"{path} failed on import: {describe(error)}") from error
     return sys.modules[name]
+
+
+def run_file(path: str, name: str) -> None:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
 
 
 def forget_files() -> None:
@@ -97,6 +106,13 @@ def source_of(code: object) -> str:
                 used += [unused.pop(own) for own in names if own in unused]
             return "\n".join(map(ast.unparse, used))
     return ""
+
+
+@cache
+def _stub_folder() -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory(prefix="mtrl-modules-")
+    _make_importable(Path(folder.name))
+    return folder
 
 
 def _make_importable(folder: Path) -> None:

@@ -14,7 +14,7 @@ from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import RunError, UserError, suggest
 from mtrl_jax.records import Group, Sampling, Task
 from mtrl_jax.rollouts.agent import Agent
-from mtrl_jax.rollouts.event_loop import EventLoop
+from mtrl_jax.rollouts.background_jobs import BackgroundJobs
 from mtrl_jax.rollouts.responders import Responder
 from mtrl_jax.rollouts.runner import TEARDOWN_S, EpisodeRunner
 from mtrl_jax.sampling.protocol import Sampler, Versioned
@@ -49,7 +49,8 @@ class Collector:
 
     def __enter__(self) -> Self:
         patience_s = self.settings.rollout_timeout + STALL_S
-        self.loop, self._is_open = EventLoop(patience_s, lambda: self._on_tick(self.runner)), True
+        self.loop = BackgroundJobs(patience_s, lambda: self._on_tick(self.runner))
+        self._is_open = True
         try:
             parts: list[Any] = [self.runner.responder, self.runner.agent]
             for part in parts:

@@ -8,14 +8,15 @@ from typing import Any
 
 from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, clean_messages, clean_tools
 from mtrl_jax.envs.answers import parse_answer
-from mtrl_jax.envs.calling import call
+from mtrl_jax.envs.calling import EpisodeThread
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.submit import REMINDER
 from mtrl_jax.envs.tools import Tool, output_text
 from mtrl_jax.envs.values import canonical
-from mtrl_jax.errors import message_of, suggest
+from mtrl_jax.errors import RunError, message_of, suggest
 from mtrl_jax.records import (
+    CallKind,
     Ending,
     Episode,
     Message,
@@ -27,11 +28,9 @@ from mtrl_jax.records import (
     Turn,
     shared_length,
 )
-from mtrl_jax.redaction import hide_secrets
 from mtrl_jax.rollouts.responders import ChatCall, ContextFull, ModelResponder, OnText, Responder
 from mtrl_jax.rollouts.side_calls import added_messages, final_turn
 
-UNKNOWN_TOOL = "No tool is named"
 JSON_ADVICE = "A tool call is one JSON object with a name and its arguments."
 
 
@@ -64,12 +63,14 @@ class Rollout:
         self.responder, self._max_turns, self._seed = policy, max_turns, seed
         self._max_wasted_calls = max_wasted_calls
         self.world: World | None = None
+        self.thread = EpisodeThread()
         self.toolbox: dict[str, Tool] = {}
         self.turns: list[Turn] = []
         self.tool_results: list[ToolResult] = []
         self._ending: Ending = "finished"
         self._calls = self._open_calls = 0
-        self._submits = self._reminded = False
+        self._submits = False
+        self._reminded_turns: list[int] = []
         self._last_tools: list[ToolSchema] = []
         self._seconds, self._counted_until = 0.0, time.monotonic()
 
@@ -105,22 +106,27 @@ class Rollout:
             raise EpisodeOver
         name, arguments = requested["function"]["name"], call_arguments(requested)
         turn, started = len(self.turns) - 1, time.time()
+        kind: CallKind = "tool"
         try:
             if name == INVALID_CALL or arguments is None:
+                kind = "malformed"
                 raise ValueError((arguments or {}).get("advice", JSON_ADVICE))
             if name not in self.toolbox:
-                raise ValueError(f"{UNKNOWN_TOOL} '{name}'. {suggest(name, self.toolbox)}")
-            output = await call(self.toolbox[name].run, copy.deepcopy(arguments))
+                kind = "unknown_tool"
+                raise ValueError(f"No tool is named '{name}'. {suggest(name, self.toolbox)}")
+            output = await self.thread.call(self.toolbox[name].run, copy.deepcopy(arguments))
             if isinstance(output, AsyncIterable):
                 output = [item async for item in output]
             text, is_error = output_text(output), False
         except Exception as error:
-            if is_outage(error):
+            if is_outage(error) or isinstance(error, RunError):  # not the policy's mistake
                 raise
             text, is_error = f"Error: {message_of(error) or type(error).__name__}".strip(), True
         is_final = not is_error and self.toolbox[name].ends_episode
         self.tool_results.append(
-            ToolResult(turn, name, arguments or {}, text, is_error, started, time.time(), is_final)
+            ToolResult(
+                turn, name, arguments or {}, text, is_error, started, time.time(), is_final, kind
+            )
         )
         return {"role": "tool", "tool_call_id": requested.get("id", ""), "content": text}
 
@@ -129,13 +135,14 @@ class Rollout:
 
         That is the world's answer. Once the world has none, it is one reminder to submit.
         """
-        if self._reminded:
+        if self._reminded_turns:
             return None
         text = None
         if self.world and overrides(self.world, "respond"):
-            text = await call(self.world.respond, reply["content"])
+            text = await self.thread.call(self.world.respond, reply["content"])
         if text is None and self._submits and parse_answer(reply["content"]) is None:
-            text, self._reminded = REMINDER, True
+            text = REMINDER
+            self._reminded_turns.append(len(self.turns) - 1)
         return None if text is None else {"role": "user", "content": str(text)}
 
     async def open(self, environment: Environment) -> None:
@@ -143,10 +150,14 @@ class Rollout:
         if environment.world is World:  # runs none of the user's code, so it needs no thread
             self.toolbox = environment.toolbox(World(self.task))
         else:
-            self.world = world = await call(environment.world, self.task, if_abandoned=_close)
-            self.toolbox = await call(environment.toolbox, world)
+            self.world = world = await self.thread.call(
+                environment.world, self.task, if_abandoned=_close
+            )
+            self.toolbox = await self.thread.call(environment.toolbox, world)
             if overrides(world, "first_message"):
-                task = replace(task, prompt=str(await call(world.first_message)), messages=())
+                task = replace(
+                    task, prompt=str(await self.thread.call(world.first_message)), messages=()
+                )
         self.messages = environment.opening(task, self.toolbox)
         if submit := environment.submit_tool(self.task, self.toolbox):
             self.toolbox[submit.name], self._submits = submit, True
@@ -208,7 +219,10 @@ class Rollout:
     def episode(self) -> Episode:
         results = self.tool_results or _results_in(self.turns)
         final = final_turn(self.task, self.turns)
-        return Episode(self.task, tuple(self.turns), tuple(results), self._ending, final_turn=final)
+        # A reminder that the turn cap kept from the policy does not count.
+        reminded = tuple(turn for turn in self._reminded_turns if turn + 1 < len(self.turns))
+        played = self.task, tuple(self.turns), tuple(results), self._ending
+        return Episode(*played, final_turn=final, reminded_turns=reminded)
 
     def _count_open_calls(self, change: int) -> None:
         self._seconds, self._counted_until = self.seconds, time.monotonic()
@@ -219,7 +233,7 @@ class Rollout:
         known = self.turns[-1].messages if self.turns else []
         cleaned = clean_messages(messages, known)
         shared = shared_length(known, cleaned)
-        return [*known[:shared], *map(_without_secrets, cleaned[shared:])]
+        return [*known[:shared], *cleaned[shared:]]
 
     def _has_wasted_too_many(self) -> bool:
         """A call is wasted if it fails, or repeats an earlier one and gets the same result."""
@@ -228,13 +242,6 @@ class Rollout:
         results = self.tool_results
         useful = {(r.name, canonical(r.arguments), r.output) for r in results if not r.is_error}
         return len(results) - len(useful) > self._max_wasted_calls
-
-
-def _without_secrets(message: Message) -> Message:
-    """For the tools of an agent that runs its own."""
-    if message["role"] != "tool":
-        return message
-    return message | {"content": hide_secrets(message["content"], is_data=True)}
 
 
 def overrides(world: World, method: str) -> bool:
@@ -258,4 +265,5 @@ def _results_in(turns: Sequence[Turn]) -> Iterator[ToolResult]:
             name, arguments = requested["function"]["name"], call_arguments(requested) or {}
             text, seen = outputs.get(requested["id"], ("", turn.ended))
             is_error = name == INVALID_CALL or text.startswith("Error")
-            yield ToolResult(index, name, arguments, text, is_error, turn.ended, seen)
+            kind: CallKind = "malformed" if name == INVALID_CALL else "tool"
+            yield ToolResult(index, name, arguments, text, is_error, turn.ended, seen, kind=kind)

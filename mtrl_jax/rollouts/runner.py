@@ -8,15 +8,16 @@ import asyncio
 import logging
 import sysconfig
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mtrl_jax.algorithms.seeds import derive_seed
-from mtrl_jax.envs.calling import call
+from mtrl_jax.envs.calling import EpisodeThread
 from mtrl_jax.envs.environment import Environment, World
+from mtrl_jax.envs.main_thread import WrongThread
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.verdicts import as_reward, as_score
@@ -32,6 +33,8 @@ FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 TEARDOWN_S = 10.0
 SHORTEST_WAIT_S = 0.1
+WAVES_TO_STALL, FEWEST_TO_STALL, STALLED_SHARE = 3, 8, 0.9
+"""A job stops when nearly all of so many waves of rollouts, and of so many rollouts, time out."""
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 log = logging.getLogger(__name__)
@@ -57,6 +60,9 @@ class EpisodeRunner:
         """Attempts: each one that started ends under exactly one of the other names."""
         self.unfinished = self.delivered = 0
         self._slots = asyncio.Semaphore(settings.concurrency())
+        window = max(WAVES_TO_STALL * settings.concurrency(), FEWEST_TO_STALL)
+        self._timed_out: deque[bool] = deque([False] * window, window)
+        """Of the latest first attempts. Retries would make a few hard tasks look like many."""
 
     async def groups(
         self,
@@ -68,20 +74,20 @@ class EpisodeRunner:
         max_wasted_calls: int | None = None,
     ) -> list[Group]:
         """`size` episodes of each task. Their randomness comes from the seed and `purpose`."""
-        self._count_unfinished(len(tasks) * size)
-        episodes = await asyncio.gather(
-            *(
-                self._episode(
-                    task,
-                    sampling,
-                    derive_seed(self.settings.seed, *purpose, draw, member),
-                    trains,
-                    max_wasted_calls,
-                )
-                for draw, task in enumerate(tasks)
-                for member in range(size)
-            )
-        )
+        playing = []
+        for draw, task in enumerate(tasks):
+            for member in range(size):
+                seed = derive_seed(self.settings.seed, *purpose, draw, member)
+                episode = self._episode(task, sampling, seed, trains, max_wasted_calls)
+                playing.append(asyncio.create_task(episode))
+                playing[-1].add_done_callback(lambda _: self._count_unfinished(-1))
+        self._count_unfinished(len(playing))
+        try:
+            episodes = await asyncio.gather(*playing)
+        except Exception:
+            for other in playing:
+                other.cancel()
+            raise
         return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
     def _count_unfinished(self, change: int) -> None:
@@ -91,34 +97,43 @@ class EpisodeRunner:
     async def _episode(
         self, task: Task, sampling: Sampling, seed: int, trains: bool, max_wasted_calls: int | None
     ) -> Episode:
-        retried: list[Blame] = []
-        try:
-            for retry in range(self.settings.rollout_max_retries + 1):
-                if retry:
-                    await asyncio.sleep(
-                        min(FIRST_BACKOFF_S * 2 ** min(retry - 1, 20), LONGEST_BACKOFF_S)
-                    )
-                    seed = derive_seed(seed, "retry")
-                async with self._slots:
-                    rollout = Rollout(
-                        task,
-                        self.responder,
-                        sampling,
-                        self.settings.max_turns,
-                        seed,
-                        max_wasted_calls,
-                    )
-                    episode = await self._attempt(rollout)
-                may_retry = episode.blame == "outage" or (trains and episode.blame == "policy")
-                if episode.ending not in ("failed", "timed_out") or not may_retry:
-                    break
-                retried.append(episode.blame)
-            self.delivered += 1
-            if episode.counts and not episode.score and self.mixture.parts[task.env].score:
-                episode = replace(episode, score=Score(False, completed=False))
-            return replace(episode, retried=tuple(retried[:retry]))
-        finally:
-            self._count_unfinished(-1)
+        settings, retried = self.settings, list[Blame]()
+        for retry in range(settings.rollout_max_retries + 1):
+            if retry:
+                backoff = FIRST_BACKOFF_S * 2 ** min(retry - 1, 20)
+                await asyncio.sleep(min(backoff, LONGEST_BACKOFF_S))
+                seed = derive_seed(seed, "retry")
+            async with self._slots:
+                self._require_progress()
+                limits = sampling, settings.max_turns, seed, max_wasted_calls
+                episode = await self._attempt(Rollout(task, self.responder, *limits))
+            if not retry:
+                self._note_first_attempt(episode)
+            may_retry = episode.blame == "outage" or (trains and episode.blame == "policy")
+            if episode.ending not in ("failed", "timed_out") or not may_retry:
+                break
+            retried.append(episode.blame)
+        self.delivered += 1
+        if episode.counts and not episode.score and self.mixture.parts[task.env].score:
+            episode = replace(episode, score=Score(False, completed=False))
+        return replace(episode, retried=tuple(retried[:retry]))
+
+    def _note_first_attempt(self, episode: Episode) -> None:
+        if episode.ending == "timed_out" and not any(self._timed_out):
+            log.warning(
+                "A rollout of task %s timed out. %s", printable(episode.task.id), episode.error
+            )
+        self._timed_out.append(episode.ending == "timed_out")
+
+    def _require_progress(self) -> None:
+        """Without this, a tool that hangs for good would cost a timeout for each queued attempt."""
+        count, window = sum(self._timed_out), len(self._timed_out)
+        if count >= STALLED_SHARE * window and count > self.settings.max_failed_fraction * window:
+            raise RunError(
+                f"{count} of the last {window} rollouts got no verdict within rollout_timeout "
+                f"({self.settings.rollout_timeout:g} s). A tool, world, agent or reward may hang. "
+                "If they are only slow, raise rollout_timeout."
+            )
 
     async def _attempt(self, rollout: Rollout) -> Episode:
         self.counts["started"] += 1
@@ -144,7 +159,7 @@ class EpisodeRunner:
         finally:
             work.cancel()
             self.counts[state] += 1
-            await tear_down(rollout.world)
+            await tear_down(rollout)
 
     async def _play(self, rollout: Rollout, environment: Environment) -> Episode:
         given = None
@@ -156,7 +171,7 @@ class EpisodeRunner:
                 pass
             if not rollout.turns:
                 raise ValueError("The agent finished without calling the model.")
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, WrongThread) as error:
             episode = _ended_by(error, rollout.episode())
             if episode.ending != "crashed":
                 return episode
@@ -164,7 +179,7 @@ class EpisodeRunner:
             episode = rollout.episode()
         toolbox = None if self.settings.agent else rollout.toolbox
         live = replace(episode, world=rollout.world, toolbox=toolbox)
-        return await _judge(episode, live, environment, given)
+        return await _judge(episode, live, environment, given, rollout.thread)
 
 
 def _ended_by(error: BaseException, episode: Episode) -> Episode:
@@ -173,7 +188,7 @@ def _ended_by(error: BaseException, episode: Episode) -> Episode:
         return replace(episode, ending="failed", blame="outage")
     if episode.ending == "context_full" and not episode.turns:
         return episode
-    if isinstance(error, RunError) or not episode.turns:
+    if isinstance(error, RunError | WrongThread) or not episode.turns:
         return replace(episode, ending="failed", blame="code")
     # Most likely the agent choked on a reply. Its protocol has a URL's failure go unjudged.
     return replace(episode, ending="failed" if isinstance(error, AgentFailed) else "crashed")
@@ -186,18 +201,20 @@ def _place_of(error: BaseException) -> str:
     return f" (at {Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
-async def _judge(episode: Episode, live: Episode, environment: Environment, given: Any) -> Episode:
+async def _judge(
+    episode: Episode, live: Episode, environment: Environment, given: Any, thread: EpisodeThread
+) -> Episode:
     """A reward that fails is not retried: that would favour the episodes that it can judge."""
     try:
         if environment.score:
-            episode = replace(episode, score=as_score(await call(environment.score, live)))
+            episode = replace(episode, score=as_score(await thread.call(environment.score, live)))
     except Exception as failure:
         episode = replace(episode, error=f"The scorer failed. {describe(failure)}", blame="code")
         if is_outage(failure):
             return replace(episode, ending="failed", blame="outage")
     try:
         if given is None and environment.reward:
-            given = await call(environment.reward, live)
+            given = await thread.call(environment.reward, live)
         elif given is None and episode.ending != "finished":
             cause = episode.error or f"The agent was stopped ({episode.ending})."
             return replace(episode, error=f"No reward. {cause}")
@@ -207,13 +224,23 @@ async def _judge(episode: Episode, live: Episode, environment: Environment, give
         return replace(episode, error=f"No reward. {describe(failure)}", blame=blame)
 
 
-async def tear_down(world: World | None) -> None:
+async def tear_down(rollout: Rollout) -> None:
+    world, thread = rollout.world, rollout.thread
     if world is None or not overrides(world, "close"):
+        thread.close()
         return
-    closing = asyncio.ensure_future(call(world.close))
+    closing = asyncio.ensure_future(_close(world, thread))
     await asyncio.wait([closing], timeout=TEARDOWN_S)
     if not closing.done() or closing.exception():
         cause = describe(closing.exception() or TimeoutError()) if closing.done() else "it hangs"
         log.warning(
             "Closing the world of task %s failed: %s", printable(world.task.id), printable(cause)
         )
+
+
+async def _close(world: World, thread: EpisodeThread) -> None:
+    await asyncio.sleep(0)  # a call that was just cancelled first gives up the thread
+    try:
+        await thread.call(world.close)
+    finally:
+        thread.close()

@@ -4,12 +4,14 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from mtrl_jax.chat.messages import INVALID_CALL
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import write_text
@@ -25,15 +27,20 @@ from mtrl_jax.records import (
     Turn,
     shared_length,
 )
+from mtrl_jax.redaction import hide_credentials
+from mtrl_jax.runs.task_data import StoredData
 
-FORMAT_VERSION = 2
-"""Version 1 lacks some fields, such as `is_final` and `blame`, which take their defaults."""
+FORMAT_VERSION = 3
+"""Version 1 lacks `is_final` and `blame`. Versions 1 and 2 lack `kind` and `reminded_turns`."""
+_PLAIN_FIELDS = (
+    *("ending", "reward", "score", "error", "tool_results", "blame", "retried", "final_turn"),
+    "reminded_turns",
+)
 
 
 def write_episodes(path: Path, groups: Sequence[Group]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in as_entries(groups))
-    write_text(path, lines)
+    write_text(path, map(_line, as_entries(groups)))
 
 
 def read_episodes(path: str | Path) -> list[list[Episode]]:
@@ -63,7 +70,8 @@ def read_episodes(path: str | Path) -> list[list[Episode]]:
 
 
 def as_entries(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    return [_entry(episode, index) for index, group in enumerate(groups) for episode in group]
+    data = StoredData()
+    return [_entry(episode, index, data) for index, group in enumerate(groups) for episode in group]
 
 
 def from_entries(entries: Sequence[dict[str, Any]]) -> list[Group]:
@@ -75,7 +83,15 @@ def _warn_once(message: str) -> None:
     logging.getLogger(__name__).warning(message)
 
 
-def _entry(episode: Episode, group: int) -> dict[str, Any]:
+def _line(entry: dict[str, Any]) -> str:
+    """Token ids would spell out a credential in a turn, so such an episode is stored without."""
+    turns = [turn | {"sample": None, "forced_ids": []} for turn in entry["turns"]]
+    if hide_credentials(text := json.dumps(turns, ensure_ascii=False)) != text:
+        entry = entry | {"turns": turns}
+    return json.dumps(entry, ensure_ascii=False) + "\n"
+
+
+def _entry(episode: Episode, group: int, data: StoredData) -> dict[str, Any]:
     turns = []
     for previous, turn in zip([None, *episode.turns], episode.turns, strict=False):
         stored = vars(turn) | {"messages": _difference(_history(previous), turn.messages)}
@@ -83,9 +99,9 @@ def _entry(episode: Episode, group: int) -> dict[str, Any]:
             _, kept, added = sample.continuing(previous.sample if previous else None)
             stored["sample"] = vars(sample) | {"prompt_ids": {"kept": kept, "added": list(added)}}
         turns.append(stored)
-    plain = ("task", "ending", "reward", "score", "error", "tool_results", "blame", "retried")
-    fields = {name: to_json(getattr(episode, name)) for name in (*plain, "final_turn")}
-    return {"format_version": FORMAT_VERSION, "group": group, **fields, "turns": turns}
+    task = to_json(replace(episode.task, data=data.of(episode.task.data)))
+    plain = {name: to_json(getattr(episode, name)) for name in _PLAIN_FIELDS}
+    return {"format_version": FORMAT_VERSION, "group": group, "task": task, **plain, "turns": turns}
 
 
 def _episode(entry: dict[str, Any]) -> Episode:
@@ -98,7 +114,7 @@ def _episode(entry: dict[str, Any]) -> Episode:
         messages = _extended(_history(previous), stored["messages"])
         turns.append(Turn(**stored | {"messages": messages, "sample": sample}))
     was_left_out = entry["ending"] in ("failed", "timed_out")
-    return Episode(
+    episode = Episode(
         Task(**entry["task"] | {"messages": tuple(entry["task"].get("messages", ()))}),
         tuple(turns),
         tuple(ToolResult(**result) for result in entry["tool_results"]),
@@ -109,7 +125,23 @@ def _episode(entry: dict[str, Any]) -> Episode:
         blame=entry.get("blame", "outage" if was_left_out else "policy"),
         retried=tuple(entry.get("retried", ())),
         final_turn=entry.get("final_turn", -1),
+        reminded_turns=tuple(entry.get("reminded_turns", ())),
     )
+    return episode if entry["format_version"] >= 3 else _with_fields_of_version_3(episode)
+
+
+def _with_fields_of_version_3(episode: Episode) -> Episode:
+    """Earlier versions held these facts only as the text that the policy read."""
+    results = []
+    for result in episode.tool_results:
+        if result.name == INVALID_CALL:
+            result = replace(result, kind="malformed")
+        elif result.is_error and result.output.startswith("Error: No tool is named"):
+            result = replace(result, kind="unknown_tool")
+        results.append(result)
+    reminder = {"role": "user", "content": "Call submit with your answer."}
+    reminded = [n for n, turn in enumerate(episode.turns[1:]) if turn.messages[-1] == reminder]
+    return replace(episode, tool_results=tuple(results), reminded_turns=tuple(reminded))
 
 
 def _history(turn: Turn | None) -> list[Any]:

@@ -1,5 +1,6 @@
 """Parameters, metrics and traces for MLflow, sent from a thread so that a run never waits on it."""
 
+import json
 import logging
 import os
 import queue
@@ -20,7 +21,7 @@ from filelock import FileLock
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import describe
 from mtrl_jax.records import Episode
-from mtrl_jax.redaction import printable
+from mtrl_jax.redaction import hide_credentials, printable
 
 CLOSE_S = 60.0
 MAX_PENDING = 2000
@@ -152,7 +153,7 @@ class Tracker:
         from mlflow.entities import Metric
 
         entries = [
-            Metric(re.sub(r"[^\w\-/ ]", "_", name)[:250], value, int(when * 1000), step)
+            Metric(_metric_name(name), value, int(when * 1000), step)
             for name, value in metrics.items()
             if name != "step" and value is not None
         ]
@@ -171,6 +172,12 @@ class Tracker:
             trace_id = _export(episode, step, kind, self._experiment_id, str(self.run_id))
         # The exporter swallows its errors.
         self._client.get_trace(trace_id, display=False)
+
+
+def _metric_name(name: str) -> str:
+    """MLflow refuses a whole step if one name is not a normal relative path."""
+    parts = re.sub(r"[^\w\-/ ]", "_", name)[:240].split("/")
+    return "/".join(part or "_" for part in parts)[:250].rstrip("/")
 
 
 def _provenance() -> dict[str, str]:
@@ -194,14 +201,14 @@ def _export(episode: Episode, step: int, kind: str, experiment_id: str, run_id: 
     root = start_span(
         f"{kind} step {step}",
         "AGENT",
-        inputs={"prompt": episode.task.prompt},
-        tags={key: str(value) for key, value in tags.items()},
+        inputs=_safe({"prompt": episode.task.prompt}),
+        tags=_safe({key: str(value) for key, value in tags.items()}),
         metadata={"mlflow.sourceRun": run_id},
         experiment_id=experiment_id,
         start_time_ns=_nanoseconds(min(times, default=time.time())),
     )
     for index, turn in enumerate(episode.turns):
-        inputs = {"messages": episode.new_messages(index)}
+        inputs = _safe({"messages": episode.new_messages(index)})
         span = start_span(
             f"turn {index + 1}",
             "CHAT_MODEL",
@@ -209,24 +216,29 @@ def _export(episode: Episode, step: int, kind: str, experiment_id: str, run_id: 
             inputs,
             start_time_ns=_nanoseconds(turn.started),
         )
-        span.end({"choices": [{"message": turn.reply}]}, end_time_ns=_nanoseconds(turn.ended))
+        outputs = _safe({"choices": [{"message": turn.reply}]})
+        span.end(outputs, end_time_ns=_nanoseconds(turn.ended))
         for result in (result for result in episode.tool_results if result.turn == index):
             span = start_span(
                 result.name,
                 "TOOL",
                 root,
-                result.arguments,
+                _safe(result.arguments),
                 start_time_ns=_nanoseconds(result.started),
             )
             status = "ERROR" if result.is_error else "OK"
-            span.end(result.output, status=status, end_time_ns=_nanoseconds(result.ended))
+            span.end(_safe(result.output), status=status, end_time_ns=_nanoseconds(result.ended))
     verdict = {name: getattr(episode, name) for name in ("reward", "score", "ending", "error")}
     root.end(
-        to_json({"answer": episode.final_text, "labels": episode.task.labels} | verdict),
+        _safe({"answer": episode.final_text, "labels": episode.task.labels} | verdict),
         status="ERROR" if episode.error else "OK",
         end_time_ns=_nanoseconds(max(times, default=time.time())),
     )
     return root.trace_id
+
+
+def _safe(value: Any) -> Any:
+    return json.loads(hide_credentials(json.dumps(to_json(value))))
 
 
 def _nanoseconds(seconds: float) -> int:

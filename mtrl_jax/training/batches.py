@@ -10,7 +10,6 @@ import numpy as np
 from mtrl_jax.algorithms.batch import Batch, batch_of_trajectories
 from mtrl_jax.chat.format import ChatFormat
 from mtrl_jax.envs.answers import OPEN
-from mtrl_jax.envs.submit import lapses
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.user_code import import_function
 from mtrl_jax.model.loading import Model
@@ -75,7 +74,7 @@ def trajectory_of(episode: Episode, chat: ChatFormat) -> Trajectory:
             True,
             key=lambda end: opener in reader.body([*turn.forced_ids, *ids[:end]]),
         )
-    return episode.trajectory(lapses(episode), start)
+    return episode.trajectory(start)
 
 
 def _columns(

@@ -18,7 +18,7 @@ from mtrl_jax import (
     weighted_reward,
 )
 from mtrl_jax.envs.mixture import Mixture
-from mtrl_jax.envs.submit import REMINDER, REQUEST, field_schemas, lapses
+from mtrl_jax.envs.submit import REMINDER, REQUEST, field_schemas
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.runs.episodes import write_episodes
 from mtrl_jax.training.batches import trajectory_of
@@ -71,7 +71,7 @@ def test_a_submit_on_the_last_turn_is_not_a_turn_cap():
 def test_prose_gets_one_reminder(replies, reminders, reward):
     episode = episode_of(*replies)
     assert sum(message["content"] == REMINDER for message in episode.messages) == reminders
-    assert lapses(episode) == [0] * reminders
+    assert episode.reminded_turns == (0,) * reminders
     assert episode.reward.total == reward
 
 

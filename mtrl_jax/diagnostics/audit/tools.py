@@ -116,7 +116,7 @@ class _Prober:
                 raise UserError(f"The world of task {task.id} failed. {describe(error)}") from error
             yield rollout
         finally:
-            await tear_down(rollout.world)
+            await tear_down(rollout)
 
     async def _call(self, rollout: Rollout, call: ToolCall) -> str:
         rollout.tool_results.clear()  # or a tool that ends the episode would end the probing
