@@ -4,10 +4,12 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
+from mcp import MCPError
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 server = MCPServer("shop")
 
@@ -34,6 +36,25 @@ def wipe() -> str:
 def about() -> list:
     """The server's process, and what it was told."""
     return [f"{os.getpid()} {os.environ.get('SHOP')}", Image(data=b"", format="png")]
+
+
+if "MORE" in os.environ:
+
+    @server.tool()
+    def refuse(code: int) -> str:
+        """A protocol error, from this process."""
+        raise MCPError(code, f"No order in {os.getpid()}.", {"try": "A1"})
+
+    @server.tool()
+    def summarise(is_error: bool = False) -> CallToolResult:
+        """Text that leaves the data out."""
+        text = [TextContent(type="text", text="Found 1 order.")]
+        return CallToolResult(content=text, structured_content={"ids": ["Ä1"]}, is_error=is_error)
+
+    @server.tool()
+    def echo(value: str | list | dict) -> str | list[Any] | dict[str, Any]:
+        """Text that repeats the data."""
+        return value
 
 
 if sys.argv[1:]:

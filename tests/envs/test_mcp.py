@@ -1,7 +1,11 @@
+import asyncio
+import json
 import os
 import signal
 import sys
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -34,8 +38,8 @@ def output(tools, name, **arguments):
 
 
 @contextmanager
-def over_http(port):
-    with background(SERVER, port) as process:
+def over_http(port, env=None):
+    with background(SERVER, port, env=env) as process:
         wait_until(lambda: is_listening(port), process)
         yield f"http://127.0.0.1:{port}/mcp"
 
@@ -70,6 +74,107 @@ def test_http_tools_outlast_a_restart():
         assert {e.blame for e in use(tools, "count_stock", 4, item=3)} == {"outage"}
     with over_http(port), tools:
         assert output(tools, "count_stock", item=2) == "0"
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+def test_the_policy_reads_all_that_a_server_answers(transport):
+    with ExitStack() as stack:
+        codes = [-32600, -32602, -32603, -32001, 404]
+        if transport == "http":
+            tools = mcp_tools(stack.enter_context(over_http(free_port(), {"MORE": "1"})))
+        else:
+            tools = mcp_tools([sys.executable, SERVER], env={"MORE": "1"})
+            codes += [-32000, -32601, -32700]
+        stack.enter_context(tools)
+        pid = output(tools, "about").split()[0]
+        for code in codes:
+            assert (
+                output(tools, "refuse", code=code) == f'Error: No order in {pid}.\n{{"try": "A1"}}'
+            )
+
+        whole = 'Found 1 order.\n{"ids": ["Ä1"]}'
+        assert output(tools, "summarise") == whole
+        assert output(tools, "summarise", is_error=True) == f"Error: {whole}"
+        for value in ("once", ["once", 2, "3"], {"a": "once", "b": 2}, [{"a": "once"}]):
+            assert output(tools, "echo", value=value).count("once") == 1
+        assert "[]" in output(tools, "echo", value=[])
+
+
+@contextmanager
+def event_stream_server(answer):
+    """Streamable HTTP as of 2025-06-18. `answer(arguments)` gives a call's text or status."""
+    handshakes = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            reply = {"error": {"code": -32601, "message": "Unknown."}}
+            if asked["method"] == "initialize":
+                handshakes.append(asked)
+                about = {"capabilities": {}, "serverInfo": {"name": "shop", "version": "1"}}
+                reply = {"result": about | {"protocolVersion": "2025-06-18"}}
+            elif asked["method"] == "tools/list":
+                reply = {"result": {"tools": [{"name": "ask", "inputSchema": {"type": "object"}}]}}
+            elif asked["method"] == "tools/call":
+                text = answer(asked["params"]["arguments"])
+                if isinstance(text, int):
+                    return self.send_error(text)
+                content = [{"type": "text", "text": text}]
+                reply = text and {"result": {"content": content, "structuredContent": {"r": text}}}
+            self.send_response(200 if "id" in asked else 202)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            if "id" in asked and reply:
+                event = json.dumps({"jsonrpc": "2.0", "id": asked["id"]} | reply)
+                self.wfile.write(f"data: {event}\n\n".encode())
+            return None
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            with mcp_tools(f"http://127.0.0.1:{server.server_port}/mcp") as tools:
+                yield tools, handshakes
+        finally:
+            server.shutdown()
+
+
+def test_a_large_event_is_a_result_and_no_outage():
+    with event_stream_server(lambda arguments: "x" * arguments["n"]) as (tools, handshakes):
+        assert asyncio.run(tools[0].run({"n": 600_000})) == "x" * 600_000
+        assert "Ask for less" in output(tools, "ask", n=1_000_001)
+    assert len(handshakes) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause", "connections"),
+    [
+        (503, "answered 503", 1),
+        (401, "401 Unauthorized. Set api_key_variable", 1),
+        (None, "failed", 1),  # the stream ends without a reply
+        (404, "answered 404", 2),
+        (400, "answered 400", 2),
+    ],
+)
+def test_an_http_failure_is_an_outage_of_that_call(answer, cause, connections):
+    with event_stream_server(lambda given: "fine" if given else answer) as (tools, handshakes):
+        (episode,) = use(tools, "ask")
+        assert episode.blame == "outage" and cause in episode.error
+        assert output(tools, "ask", again=True) == "fine"
+    assert len(handshakes) == connections
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"),
+    [(401, "Set api_key_variable"), (403, "Set api_key_variable"), (404, "ends in /mcp")],
+)
+def test_a_refused_connection_names_the_status_and_its_fix(status, advice):
+    with http_server(lambda *_: (status, {})) as url, pytest.raises(UserError) as refusal:
+        mcp_tools(url)
+    assert f"answered {status}" in str(refusal.value) and advice in str(refusal.value)
+    assert ("/mcp" in str(refusal.value)) == (status == 404)
 
 
 def test_check_spares_destructive_tools_and_training_runs(quick):

@@ -1,6 +1,7 @@
 """The tools of a Model Context Protocol server."""
 
 import asyncio
+import json
 import os
 import shlex
 import weakref
@@ -9,13 +10,8 @@ from functools import partial
 from typing import Any, Self
 
 from mtrl_jax.envs.tools import Tool
-from mtrl_jax.errors import UserError, message_of
+from mtrl_jax.errors import UserError, describe, message_of
 from mtrl_jax.io.http_client import check_url
-
-_HINTS = {
-    False: "Give a command that serves MCP over stdio, or a URL that starts with http://.",
-    True: "Give the server's whole URL, which usually ends in /mcp.",
-}
 
 
 class McpTools(list[Tool]):
@@ -57,8 +53,7 @@ def mcp_tools(
         return McpTools(opened)
     except Exception as error:
         opened.close()
-        hint = _HINTS[isinstance(target, str)]
-        raise UserError(f"{message_of(error).rstrip('.')}. {hint}") from error
+        raise UserError(message_of(error)) from error
 
 
 class _Server:
@@ -67,7 +62,12 @@ class _Server:
         self.close = weakref.finalize(self, connection.close)
 
     def tools(self) -> list[Tool]:
-        if not (listed := self._connection.ask(_list_tools).result()):
+        try:
+            listed = self._connection.ask(_list_tools).result()
+        except (ValueError, TimeoutError) as error:
+            name = self._connection.name
+            raise ValueError(f"The MCP server {name} lists no tools. {describe(error)}") from error
+        if not listed:
             raise ValueError(f"The MCP server {self._connection.name} has no tools.")
         return [
             Tool(
@@ -85,10 +85,14 @@ class _Server:
             raise ConnectionError(f"The MCP server {self._connection.name} was closed.")
         asked = self._connection.ask(lambda client: client.call_tool(name, arguments))
         result = await asyncio.wrap_future(asked)
-        text = "\n".join(map(_text_of, result.content))
+        texts = [_text_of(block) for block in result.content]
+        data = result.structured_content
+        if data is not None and not _is_spelled_out(data, texts):
+            texts.append(json.dumps(data, ensure_ascii=False))
+        text = "\n".join(texts)
         if result.is_error:
             raise ValueError(text)
-        return text if text or result.structured_content is None else result.structured_content
+        return text
 
 
 def _url_or_words(server: Any) -> str | list[str]:
@@ -120,6 +124,23 @@ def _is_destructive(hints: Any) -> bool:
     return (
         hints.read_only_hint is False if hints.destructive_hint is None else hints.destructive_hint
     )
+
+
+def _is_spelled_out(data: Any, texts: Sequence[str]) -> bool:
+    """Whether the text blocks repeat a result's structured content, as the protocol recommends."""
+    if any(_spells(text, data) for text in texts):
+        return True
+    # The SDKs wrap what is not an object as {"result": ...}, and give each item of a list a block.
+    if isinstance(data, dict) and len(data) == 1:
+        return _is_spelled_out(next(iter(data.values())), texts)
+    return isinstance(data, list) and 0 < len(data) == len(texts) and all(map(_spells, texts, data))
+
+
+def _spells(text: str, value: Any) -> bool:
+    try:
+        return text == value or json.loads(text) == value
+    except (ValueError, RecursionError):
+        return False
 
 
 def _text_of(block: Any) -> str:
