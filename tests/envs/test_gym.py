@@ -1,4 +1,6 @@
+import contextlib
 import random
+import re
 import threading
 import time
 
@@ -40,7 +42,7 @@ def no_games():
     Dice.closed.clear()
 
 
-def test_games_start_lazily_are_paid_by_turn_and_are_closed():
+def test_games_start_lazily_are_rewarded_by_turn_and_are_closed():
     env = gym_environment(Dice, SEEDS, instructions="Roll.", success=lambda info: info["won"])
     assert not Dice.made
     episodes = play(env, Puppet.saying("roll", "roll", "stop"))
@@ -117,6 +119,35 @@ def test_breaking_a_game_earns_nothing():
     env = gym_environment(Brittle, [1], success=lambda info: False)
     (episode,) = play(env, Puppet.saying("1", "boom"))
     assert episode.reward is None and "'boom'" in episode.error and episode.counts
+
+
+async def forgiving_agent(rollout):
+    for _ in range(2):
+        reply = await rollout.chat(rollout.messages)
+        with contextlib.suppress(ValueError):
+            rollout.messages += [reply, await rollout.respond(reply)]
+
+
+@pytest.mark.parametrize("agent", [None, forgiving_agent])
+def test_a_broken_game_is_no_success_whatever_its_last_info_said(agent):
+    class Survival(Dice):
+        def step(self, text):
+            return "Again.", int(text), False, False, {"alive": True}
+
+    env = gym_environment(Survival, [1], success=lambda info: info["alive"])
+    (episode,) = play(env, Puppet.saying("1", "boom"), agent=agent)
+    assert episode.counts and not episode.score.success and episode.reward is None
+
+
+@pytest.mark.parametrize(
+    "name", ["Countdown-v0", "Cryptarithm-v0", "Slitherlink-v0", "ThreeCardMonte-v0"]
+)
+def test_textarena_games_that_pass_their_arguments_out_of_order(name):
+    textarena = pytest.importorskip("textarena")
+    env = gym_environment(lambda: textarena.make(name), [1])
+    (episode,) = play(env, Puppet.saying("[zzz]"), max_turns=2)
+    assert episode.reward is not None
+    assert re.search("Reason: (Bad|Invalid) action", episode.messages[2]["content"])
 
 
 def test_one_game_object_is_not_shared_by_episodes():

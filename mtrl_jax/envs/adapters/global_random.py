@@ -1,4 +1,4 @@
-"""A state of one's own for the global generators of `random` and `numpy.random`."""
+"""A private state for the global generators of `random` and `numpy.random`."""
 
 import pickle
 import random
@@ -9,7 +9,7 @@ import numpy as np
 _TURN = threading.RLock()
 
 
-class OwnRandom:
+class PrivateRandomState:
     """Inside `with`, the generators go on from where this object left them. One runs at a time."""
 
     def __init__(self, seed: int) -> None:

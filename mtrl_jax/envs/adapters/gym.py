@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from mtrl_jax.algorithms.seeds import derive_seed
-from mtrl_jax.envs.adapters.global_random import OwnRandom
+from mtrl_jax.envs.adapters.global_random import PrivateRandomState
 from mtrl_jax.envs.adapters.textarena import TextArenaGame
 from mtrl_jax.envs.environment import Environment, World
 from mtrl_jax.errors import RunError, UserError
@@ -42,17 +42,19 @@ def gym_environment(
 
     def score(episode: Episode) -> Score:
         game = episode.world
+        if game.has_failed or episode.ending == "crashed":  # its info is that of an earlier step
+            return Score(False, completed=False)
         return Score(bool(success and game.rewards and success(game.info)), completed=game.is_over)
 
     tasks: Any = (
-        {split: _tasks(own) for split, own in seeds.items()}
+        {split: _tasks(seeds[split]) for split in seeds}
         if isinstance(seeds, Mapping)
         else _tasks(seeds)
     )
     return Environment(
         tasks,
         instructions=instructions,
-        reward=_earned,
+        reward=_game_reward,
         score=score if success else None,
         world=lambda task: Game(task, make),
     )
@@ -68,7 +70,9 @@ class Game(World):
         self.rewards: list[Any] = []
         self.info: dict[str, Any] = {}
         self.is_over = False
-        self._random: Any = OwnRandom(derive_seed("game", task.id))
+        self.has_failed = False
+        """Whether a step raised an exception, which an agent may have caught."""
+        self._random: Any = PrivateRandomState(derive_seed("game", task.id))
         try:
             with self._random:
                 self._key = id(game := make())
@@ -88,9 +92,13 @@ class Game(World):
     def respond(self, text: str) -> str | None:
         if self.is_over:
             return None
-        with self._random:
-            result = self.game.step(text)
-        observation = self._read("step", result)
+        try:
+            with self._random:
+                result = self.game.step(text)
+            observation = self._read("step", result)
+        except BaseException:
+            self.has_failed = True
+            raise
         _, reward, terminated, truncated, _ = result
         self.rewards.append(reward)
         self.is_over = bool(terminated or truncated)
@@ -118,10 +126,11 @@ class Game(World):
         return f"{text.rstrip()}\n{suffix}" if suffix else text
 
 
-def _earned(episode: Episode) -> Any:
+def _game_reward(episode: Episode) -> Any:
     """Each step's reward on its own turn. An agent that takes other turns too gets their sum."""
-    if episode.ending == "crashed":  # or breaking the game would be a way out of its penalties
-        raise RunError(f"The game did not end in good order. {episode.error}")
+    # Otherwise breaking the game would be a way out of its penalties.
+    if episode.world.has_failed or episode.ending == "crashed":
+        raise RunError(f"The game did not end in good order. {episode.error}".strip())
     rewards = episode.world.rewards
     return rewards if len(rewards) == len(episode.turns) else sum(rewards)
 

@@ -1,5 +1,7 @@
 """A TextArena game for one player, in Gymnasium's style."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -13,6 +15,8 @@ class TextArenaGame:
 
     def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
         self.game.reset(num_players=1, seed=seed)
+        state = self.game.state
+        state.set_invalid_move = partial(_set_invalid_move, state.set_invalid_move)
         return self._news(), {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
@@ -24,5 +28,19 @@ class TextArenaGame:
 
     def _news(self) -> str:
         """Its observation wrappers would repeat the whole game, which the conversation holds."""
+        from textarena import ObservationType
+
         messages = self.game.state.get_current_player_observation()
-        return "\n".join(text for _, text, kind in messages if kind.name != "PLAYER_ACTION")
+        # Some games echo a move with their arguments out of order, and its kind as its sender.
+        return "\n".join(
+            text
+            for sender, text, kind in messages
+            if ObservationType.PLAYER_ACTION not in (sender, kind)
+        )
+
+
+def _set_invalid_move(method: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    """Some games give the reward before the reason, which would make the reason their reward."""
+    if len(arguments) == 2 and isinstance(arguments[1], str):
+        arguments = arguments[::-1]
+    method(*arguments, **keywords)
