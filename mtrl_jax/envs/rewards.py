@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+from mtrl_jax.chat.endpoint_reply import read_reply
 from mtrl_jax.envs.answers import field_reward
 from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.tools import Tool
@@ -62,7 +63,7 @@ def required_steps(
 
     A step is a tool's name, or a `ToolCall` whose arguments must match too. It is done when the
     call succeeded before the turn of the answer, so that the policy could read its result, and
-    is paid on the first turn that did it.
+    is rewarded on the first turn that did it.
     """
 
     async def gated(episode: Episode) -> Reward:
@@ -74,7 +75,7 @@ def required_steps(
         done_on = [next((r.turn for r in read if _does(r, step)), None) for step in needed]
         share = sum(turn is not None for turn in done_on) / len(needed) if needed else 1.0
         earned = as_reward(await call(reward, episode), turns)
-        # Skipping a step forfeits the pay, but escapes no penalty.
+        # Skipping a step forfeits the reward, but escapes no penalty.
         halves = [(value if share == 1 else min(value, 0)) / 2 for value in earned.per_turn(turns)]
         for turn in range(turns):
             halves[turn] += (done_on.count(turn) / len(needed) if needed else turn == turns - 1) / 2
@@ -85,7 +86,7 @@ def required_steps(
 
 
 def _possible(step: object, toolbox: Mapping[str, Tool] | None) -> ToolCall:
-    """A step that no episode could do would leave every answer unpaid, and so is refused."""
+    """A step that no episode could do would leave every answer unrewarded, and so is refused."""
     step = ToolCall(step, {}) if isinstance(step, str) else step
     if not isinstance(step, ToolCall):
         raise UserError(f"A required step is a tool's name or a ToolCall, not {step!r}.")
@@ -96,7 +97,8 @@ def _possible(step: object, toolbox: Mapping[str, Tool] | None) -> ToolCall:
     if toolbox[step.name].ends_episode:
         raise UserError(f"{step.name} ends the episode, so it cannot be a step before the answer.")
     known = toolbox[step.name].parameters.get("properties") or step.arguments
-    for name in step.arguments.keys() - known.keys():
+    if unknown := step.arguments.keys() - known.keys():
+        name = min(unknown)
         raise UserError(f"{step.name} has no argument '{name}'. {suggest(name, known)}")
     return step
 
@@ -125,7 +127,7 @@ def judge_reward(
             {"role": "user", "content": json.dumps(said, ensure_ascii=False)},
         ]
         completion = await endpoint.chat(messages=messages, temperature=0)
-        verdict = str(completion["choices"][0]["message"].get("content"))
+        verdict = read_reply(completion["choices"][0]["message"])["content"]
         grades = re.findall(r"<grade>\s*(\d+(?:\.\d+)?)\s*</grade>", verdict)
         if not grades or float(grades[-1]) > 10:
             raise ValueError(f"The judge gave no grade from 0 to 10: {verdict[-200:]!r}")

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import json
 import os
-import re
 import ssl
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -21,11 +20,44 @@ RETRIES = 4
 FIRST_BACKOFF_S = 0.5
 LONGEST_BACKOFF_S = 60.0
 OPENAI_KEY, OPENAI_URL = "OPENAI_API_KEY", "https://api.openai.com/v1"
-_SAMPLING_FIELDS = ("temperature", "top_p")
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+_OPTIONAL_FIELDS = ("max_tokens", "temperature", "top_p", "reasoning_content")
+INTERRUPTED = ("abort", "error")
+"""vLLM's finish reasons for a reply that the server ended, and not the model."""
+
+
+class ErrorBody(NamedTuple):
+    """The `error` object of OpenAI's API, which vLLM shares. A missing field is empty."""
+
+    message: str
+    type: str = ""
+    param: str = ""
+    code: str = ""
+
+    @classmethod
+    def of(cls, reply: httpx.Response) -> "ErrorBody":
+        try:
+            error = reply.json()["error"]
+            fields = cls(*(str(error.get(name) or "") for name in cls._fields))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return cls(reply.text)
+        return fields._replace(message=fields.message or reply.text)
 
 
 class Refused(Exception):
     """An endpoint turned a request down for what it held. Sending it again would not help."""
+
+
+class PromptTooLong(Refused):
+    """The prompt does not fit the endpoint's context."""
+
+
+class UnsupportedField(Refused):
+    """The model does not take one of the fields that a request can do without."""
+
+    def __init__(self, message: str, field: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class Unreachable(ConnectionError):
@@ -101,7 +133,8 @@ class Endpoint:
         """Unless a variable is named, OPENAI_API_KEY goes only to the server that it is for."""
         self.url, self.model = check_url(base_url, "The endpoint"), model
         home = httpx.URL(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
-        is_home = (home.scheme, home.netloc) == ((own := httpx.URL(self.url)).scheme, own.netloc)
+        server = httpx.URL(self.url)
+        is_home = (home.scheme, home.netloc) == (server.scheme, server.netloc)
         self._key_variable = api_key_variable or (OPENAI_KEY if is_home else "")
         self.refused_fields: set[str] = set()
         """Those that the model does not take, as reasoning models refuse a temperature."""
@@ -114,14 +147,16 @@ class Endpoint:
             try:
                 reply = await self._request("chat/completions", sent)
                 break
-            except Refused as refusal:
-                self.refused_fields |= _fields_named(str(refusal))
+            except UnsupportedField as refusal:
+                self.refused_fields.add(refusal.field)
                 if _without(body, self.refused_fields) == sent:
                     raise
         try:
             reply["choices"][0]["message"].keys()
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise ConnectionError(f"{public_part(self.url)} sent no chat completion.") from error
+        if (reason := reply["choices"][0].get("finish_reason")) in INTERRUPTED:
+            raise ConnectionError(f"{public_part(self.url)} ended a reply with '{reason}'.")
         return reply
 
     async def find_model(self) -> str:
@@ -157,7 +192,7 @@ class Endpoint:
         text = quotable(reply.text, self._key_variable)
         problem = f"{public_part(self.url)} answered {reply.status_code}: {text}"
         if reply.status_code in (400, 413, 422):
-            raise Refused(problem)
+            raise _refusal(reply, problem)
         if reply.status_code in (401, 403):
             fix = self._key_variable or "api_key_variable to the variable that holds its key"
             problem += f" Set {fix}."
@@ -174,11 +209,25 @@ def _key(variable: str | None) -> str:
     return os.environ.get(variable or "", "").strip()
 
 
-def _fields_named(refusal: str) -> set[str]:
-    if not re.search(r"(?i)support|permit|allow|unrecogni[sz]ed|unknown|remove", refusal):
-        return set()
-    names = ("max_tokens", "reasoning_content", *_SAMPLING_FIELDS)
-    return {name for name in names if re.search(rf"\b{name}\b", refusal)}
+def _refusal(reply: httpx.Response, problem: str) -> Refused:
+    error = ErrorBody.of(reply)
+    if (
+        reply.status_code == 413
+        or error.code == CONTEXT_LENGTH_EXCEEDED  # OpenAI and `mtrl serve`
+        or error.param in ("input_tokens", "input_text")  # vLLM
+    ):
+        return PromptTooLong(problem)
+    field = error.param.rpartition(".")[2]  # a message's field is named as in messages[1].FIELD
+    # Other codes say that the field is known, and that its value is wrong.
+    is_unsupported = error.code in (
+        "",
+        "unsupported_parameter",
+        "unsupported_value",
+        "unknown_parameter",
+    )
+    if field in _OPTIONAL_FIELDS and is_unsupported:
+        return UnsupportedField(problem, field)
+    return Refused(problem)
 
 
 def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:

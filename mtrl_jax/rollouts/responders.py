@@ -3,20 +3,20 @@
 import asyncio
 import json
 import random
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mtrl_jax.algorithms.seeds import derive_seed
+from mtrl_jax.chat.endpoint_reply import read_reply
 from mtrl_jax.chat.format import ChatFormat
-from mtrl_jax.chat.messages import clean_messages, reply_key, tool_call
+from mtrl_jax.chat.messages import reply_key, tool_call
 from mtrl_jax.envs.answers import SUBMIT, format_answer
 from mtrl_jax.envs.environment import Script
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError, UserError, describe
-from mtrl_jax.io.http_client import Endpoint, Refused
+from mtrl_jax.io.http_client import Endpoint, PromptTooLong
 from mtrl_jax.records import Message, Sampling, Task, ToolCall, ToolChoice, ToolSchema, Turn
 from mtrl_jax.rollouts.prompts import continued_prompt, excerpt, sampled_ids
 from mtrl_jax.sampling.protocol import Sampler
@@ -24,7 +24,6 @@ from mtrl_jax.sampling.protocol import Sampler
 MAX_CHARACTERS_PER_TOKEN = 32
 """Tokenising megabytes only to refuse them would hold up every episode."""
 LONG_PROMPT_CHARACTERS = 100_000
-_TOO_LONG = re.compile(r"(?i)context.(length|window|size)|(prompt|input) is too long|answered 413")
 
 
 OnText = Callable[[Mapping[str, str]], None]
@@ -152,34 +151,43 @@ class EndpointResponder:
         if call.choice.required:
             named = {"type": "function", "function": {"name": call.choice.name}}
             optional["tool_choice"] = named if call.choice.name else "required"
-        originals = {reply_key(t.reply): t.original for t in call.earlier if t.original}
+        if call.sampling.top_p < 1:
+            optional["top_p"] = call.sampling.top_p
+        fields = {name: value for name, value in optional.items() if value}
+        if call.tools and not call.choice.parallel:
+            fields["parallel_tool_calls"] = False
         try:
             completion = await self.endpoint.chat(
-                messages=[
-                    originals.get(reply_key(m), m) if m["role"] == "assistant" else m
-                    for m in call.messages
-                ],
+                messages=_with_original_replies(call.messages, call.earlier),
                 max_tokens=call.sampling.max_tokens,
                 temperature=call.sampling.temperature,
-                **({"top_p": call.sampling.top_p} if call.sampling.top_p < 1 else {}),
-                **(
-                    {} if call.choice.parallel or not call.tools else {"parallel_tool_calls": False}
-                ),
-                **{name: value for name, value in optional.items() if value},
+                **fields,
             )
-        except Refused as refusal:
-            if _TOO_LONG.search(str(refusal)):
-                raise ContextFull(str(refusal)) from refusal
-            raise
+        except PromptTooLong as refusal:
+            raise ContextFull(str(refusal)) from refusal
         choice, usage = completion["choices"][0], completion.get("usage") or {}
-        original = {name: value for name, value in choice["message"].items() if value}
-        (reply,) = clean_messages([original := original | {"role": "assistant"}])
-        original = {"content": ""} | original
+        reply = read_reply(choice["message"])
+        given = {name: value for name, value in choice["message"].items() if value}
+        original = {"content": ""} | given | {"role": "assistant"}
         counts = [int(usage.get(f"{part}_tokens") or 0) for part in ("prompt", "completion")]
         self.usage.update(prefill=counts[0], sample=counts[1])
         truncated = choice.get("finish_reason") == "length"
         turn = Turn(call.messages, reply, truncated, None, counts if usage else ())
         return turn if original == reply else replace(turn, original=original)
+
+
+def _with_original_replies(messages: Sequence[Message], earlier: Sequence[Turn]) -> list[Message]:
+    """The conversation, with each of the endpoint's replies as the endpoint sent it."""
+    turns_by_reply = defaultdict(list)
+    for turn in earlier:
+        turns_by_reply[reply_key(turn.reply)].append(turn)
+    restored = list(messages)
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant" and (turns := turns_by_reply[reply_key(message)]):
+            # Replies that say the same still differ in their reasoning and their calls' ids.
+            in_place = [turn for turn in turns if len(turn.messages) == index]
+            restored[index] = (in_place or turns)[-1].original or message
+    return restored
 
 
 def scripted_responder(script_for: Callable[[Task], Script]) -> Responder:

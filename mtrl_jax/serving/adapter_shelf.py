@@ -6,23 +6,22 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from starlette.exceptions import HTTPException
-
 from mtrl_jax.errors import UserError
 from mtrl_jax.sampling.protocol import Sampler
+from mtrl_jax.serving.app import NotFound
 
 MAX_ADAPTERS = 16
 
 
 class AdapterShelf:
     def __init__(
-        self, sampler: Sampler, own: Any, folder: Path | None, read: Callable[[Path], Any]
+        self, sampler: Sampler, base: Any, folder: Path | None, read: Callable[[Path], Any]
     ) -> None:
-        """`own` are the server's weights. `read` gives an adapter's, which must lie in `folder`."""
+        """`base` are the server's weights. `read` gives those of an adapter in `folder`."""
         self.folder = folder
         self.adapters: dict[str, Any] = {}
         self._sampler, self._read = sampler, read
-        self._own = self._running = own
+        self._base = self._running = base
         self._open = 0
         self._entrance, self._idle = asyncio.Lock(), asyncio.Event()
 
@@ -32,7 +31,9 @@ class AdapterShelf:
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"The adapter's lora_path is not a path: {error}") from error
         if not (self.folder and source.is_relative_to(self.folder)):
-            raise UserError(f"The adapter lies outside {self.folder} (--adapters-from).")
+            raise NotFound(f"The adapter lies outside {self.folder} (--adapters-from).")
+        if not source.is_dir():
+            raise NotFound(f"There is no adapter in {source}.")
         weights = await asyncio.to_thread(self._read, source)
         if name in self.adapters:
             raise UserError(f"The adapter '{name}' has already been loaded.")
@@ -43,12 +44,12 @@ class AdapterShelf:
     def unload(self, name: str) -> None:
         """Its open requests finish."""
         if self.adapters.pop(name, None) is None:
-            raise HTTPException(404, f"The adapter '{name}' is not loaded.")
+            raise NotFound(f"The adapter '{name}' is not loaded.")
 
     @asynccontextmanager
     async def running(self, name: str | None) -> AsyncIterator[None]:
         """Keeps the sampler on that adapter, or else on the server's own weights."""
-        weights = self.adapters.get(name or "", self._own)
+        weights = self.adapters.get(name or "", self._base)
         async with self._entrance:  # first come, first served
             while weights is not self._running and self._open:
                 self._idle.clear()

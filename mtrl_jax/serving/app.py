@@ -16,12 +16,18 @@ from starlette.requests import ClientDisconnect
 
 from mtrl_jax.errors import RunError, UserError
 from mtrl_jax.io.files import MEGABYTE
+from mtrl_jax.io.http_client import CONTEXT_LENGTH_EXCEEDED
+from mtrl_jax.rollouts.responders import ContextFull
 
 MAX_BODY_BYTES = 4 * MEGABYTE
 MAX_NESTING = 64
 MAX_VALUES = 200_000
 BODY_TIMEOUT_S = 30.0
 Body = TypeVar("Body", bound=BaseModel)
+
+
+class NotFound(UserError):
+    """An adapter is not where a request says. vLLM answers that with a `NotFoundError`."""
 
 
 def new_app() -> FastAPI:
@@ -31,6 +37,10 @@ def new_app() -> FastAPI:
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             return json_response(error_body(error.detail), error.status_code)
+        if isinstance(error, NotFound):
+            return json_response(error_body(str(error), type="NotFoundError"), 404)
+        if isinstance(error, ContextFull):
+            return json_response(error_body(str(error), code=CONTEXT_LENGTH_EXCEEDED), 400)
         return json_response(error_body(str(error)), 500 if isinstance(error, RunError) else 400)
 
     for kind in (HTTPException, UserError, RunError, ClientDisconnect):
@@ -43,9 +53,10 @@ def new_app() -> FastAPI:
     return app
 
 
-def error_body(message: str) -> dict[str, Any]:
+def error_body(message: str, **fields: str) -> dict[str, Any]:
     """SageMaker's SDK reads `Message`, and OpenAI's clients read `error`."""
-    return {"Message": message, "error": {"message": message, "type": "invalid_request_error"}}
+    error = {"message": message, "type": "invalid_request_error"} | fields
+    return {"Message": message, "error": error}
 
 
 def json_response(body: Any, status: int = 200) -> Response:

@@ -58,13 +58,13 @@ class Session:
 
     def refuse_other_kwargs(self, asked: ChatRequest) -> None:
         """Every turn of a job is rendered alike, so that its policy is scored as it was trained."""
-        own = getattr(self.rollout.responder, "template_kwargs", {})
+        recipe_kwargs = getattr(self.rollout.responder, "template_kwargs", {})
         for key, value in asked.chat_template_kwargs.items():
-            if key not in own or own[key] != value:
+            if key not in recipe_kwargs or recipe_kwargs[key] != value:
                 raise HTTPException(
                     400,
                     f"chat_template_kwargs: '{key[:80]}' differs from the recipe's, which are "
-                    f"{json.dumps(own)}. Set it in the recipe.",
+                    f"{json.dumps(recipe_kwargs)}. Set it in the recipe.",
                 )
 
     async def chat(self, asked: ChatRequest, _: int, on_text: OnText | None) -> Turn:

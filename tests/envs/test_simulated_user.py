@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from helpers import Puppet, call_text, completion, http_server, play
 
@@ -44,6 +46,21 @@ def test_the_user_answers_is_never_trained_on_and_ends_the_episode():
     trained = puppet.chat.decode(sequence.targets.label.tolist())
     assert "7F" in puppet.chat.decode(sequence.tokens.tolist())
     assert "Which seat?" in trained and "7F" not in trained
+
+
+def test_the_user_knows_the_conversation_that_a_task_opens_with():
+    roles = ["system", "user", "assistant", "user"]
+    texts = ["Private rules.", "Hi.", "Your name?", "Ada."]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    task, heard = Task(json.dumps(messages), messages=messages), []
+    with user_saying("[END]", heard=heard) as url:
+        env = Environment([task], world=simulated_user(url, "Fly.", "m"), reward=len_)
+        play(env, Puppet.saying("Which seat?"))
+    system, *conversation = heard[0]["messages"]
+    assert "Hi." in system["content"] and "Private" not in system["content"]
+    assert [(m["role"], m["content"]) for m in conversation] == [
+        *[("user", "Your name?"), ("assistant", "Ada."), ("user", "Which seat?")]
+    ]
 
 
 def test_an_answer_ends_the_conversation():

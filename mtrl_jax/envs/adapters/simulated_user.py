@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from mtrl_jax.chat.endpoint_reply import read_reply
 from mtrl_jax.envs.answers import parse_answer
 from mtrl_jax.envs.environment import World
 from mtrl_jax.errors import RunError, UserError
@@ -40,9 +41,10 @@ def simulated_user(
 
     class SimulatedUser(World):
         def __init__(self, task: Task) -> None:
-            own = instructions(task) if callable(instructions) else instructions
-            role = ROLE.format(instructions=own, opening=task.prompt)
-            self.conversation: list[Message] = [{"role": "system", "content": role}]
+            persona = instructions(task) if callable(instructions) else instructions
+            opening, *rest = _as_the_user_sees(task)
+            role = ROLE.format(instructions=persona, opening=opening["content"])
+            self.conversation: list[Message] = [{"role": "system", "content": role}, *rest]
             """As the user's model sees it, so the policy's replies have the role `user`."""
             self._has_left = False
             super().__init__(task)
@@ -63,14 +65,24 @@ def simulated_user(
     return SimulatedUser
 
 
+def _as_the_user_sees(task: Task) -> list[Message]:
+    """What has been said when the episode starts, with the two roles swapped."""
+    swapped = {"user": "assistant", "assistant": "user"}
+    said = [
+        {"role": swapped[message["role"]], "content": message["content"]}
+        for message in task.messages
+        if message["role"] in swapped and message.get("content")
+    ]
+    first = next((n for n, message in enumerate(said) if message["role"] == "assistant"), None)
+    return [{"role": "assistant", "content": task.prompt}] if first is None else said[first:]
+
+
 async def _ask(endpoint: Endpoint, conversation: list[Message]) -> str:
     try:
         # At temperature 0, a group's rollouts meet the same user as far as the server allows.
         completion = await endpoint.chat(messages=conversation, temperature=0)
     except (Refused, UserError) as refusal:  # not the policy's fault, so it must not be judged
         raise RunError(f"The simulated user failed. {refusal}") from refusal
-    # Reasoning that a server leaves in the text would give the instructions away.
-    content = str(completion["choices"][0]["message"].get("content") or "")
-    if not (said := content.rpartition("</think>")[2].partition("<think>")[0].strip()):
+    if not (said := read_reply(completion["choices"][0]["message"])["content"].strip()):
         raise ConnectionError("The simulated user said nothing.")
     return said
