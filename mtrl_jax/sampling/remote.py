@@ -30,13 +30,14 @@ class RemoteSampler:
     def __init__(
         self,
         urls: Sequence[str],
+        token_count: int,
         stop_ids: Collection[int],
         folder: Path,
         write_adapter: Callable[[Any, Path], bool],
-        check: Callable[["RemoteSampler", Any], None],
+        check: Callable[["RemoteSampler", Any], object],
     ) -> None:
         """`write_adapter` says whether the weights had one. `check` follows each publication."""
-        self.servers = [InferenceServer(url) for url in urls]
+        self.servers = [InferenceServer(url, token_count) for url in urls]
         self._stop_ids, self._folder = stop_ids, folder
         self._write_adapter, self._check = write_adapter, check
         self._name = f"mtrl-{secrets.token_hex(6)}"
@@ -53,13 +54,17 @@ class RemoteSampler:
     def publish(self, weights: Any, version: int) -> None:
         if weights is self._weights and version == self._versions[-1].number:
             return
+        self.load(weights, version)
+        self._check(self, weights)
+
+    def load(self, weights: Any, version: int) -> None:
+        """`publish` without the check."""
         # A server may keep what it cached under a name, so none is used twice.
         self._published += 1
         folder = self._folder / f"{self._name}-{self._published}"
         has_adapter = self._write_adapter(weights, folder)
         self._wait(self._switch(Version(version, folder if has_adapter else None)))
         self._weights = weights
-        self._check(self, weights)
 
     def draft_from(self, samples: Sequence[Sample]) -> None:
         """A server makes its own drafts."""
@@ -94,9 +99,11 @@ class RemoteSampler:
                 problem = str(error) or f"No reply from {server.name}."
                 raise UserError(f"sampler_url: {problem}") from error
 
-    def probe(self, prompt_ids: Sequence[int], sampling: Sampling) -> dict[str, Sample]:
+    def probe(
+        self, prompt_ids: Sequence[int], sampling: Sampling, needs_all: bool
+    ) -> dict[str, Sample]:
         """A reply from each server that is there."""
-        return self._wait(self._probe(prompt_ids, sampling))
+        return self._wait(self._probe(prompt_ids, sampling, needs_all))
 
     def close(self) -> None:
         try:
@@ -113,12 +120,12 @@ class RemoteSampler:
         self, prompt_ids: Sequence[int], sampling: Sampling, seed: int, episode: int
     ) -> Sample:
         first, deadline = episode % len(self.servers), None
-        own_first, version = self.servers[first:] + self.servers[:first], self._versions[-1]
+        by_preference, version = self.servers[first:] + self.servers[:first], self._versions[-1]
         version.open_requests += 1
         try:
             while True:
                 now = time.monotonic()
-                server = min(own_first, key=lambda own: max(self._away_until.get(own, 0), now))
+                server = min(by_preference, key=lambda s: max(self._away_until.get(s, 0), now))
                 await asyncio.sleep(self._away_until.get(server, 0) - now)
                 try:
                     return await server.complete(
@@ -132,12 +139,14 @@ class RemoteSampler:
         finally:
             version.open_requests -= 1
 
-    async def _probe(self, prompt_ids: Sequence[int], sampling: Sampling) -> dict[str, Sample]:
+    async def _probe(
+        self, prompt_ids: Sequence[int], sampling: Sampling, needs_all: bool
+    ) -> dict[str, Sample]:
         async def ask(server: InferenceServer) -> Sample | None:
             try:
                 return await server.complete(self._versions[-1], prompt_ids, sampling, 0, ())
             except ConnectionError as error:
-                if self._published == 1:  # none is used before it has passed
+                if needs_all:
                     raise RunError(f"sampler_url: {error}") from error
                 self._note_absence(server, error)
                 return None
@@ -166,7 +175,7 @@ class RemoteSampler:
             with contextlib.suppress(ConnectionError, TimeoutError):  # a restart unloads it too
                 await asyncio.wait_for(server.unload(version), UNLOAD_TIMEOUT_S)
 
-        await asyncio.gather(*(unload(own, old) for own in self.servers for old in versions))
+        await asyncio.gather(*(unload(server, old) for server in self.servers for old in versions))
         for old in versions:
             if old.folder:
                 shutil.rmtree(old.folder, ignore_errors=True)

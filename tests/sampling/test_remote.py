@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import threading
 from contextlib import ExitStack, closing, contextmanager
@@ -9,6 +10,7 @@ import httpx
 import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 from helpers import background, free_port, http_server, is_listening, wait_until
 from random_models import flat
 from safetensors.numpy import load_file, save_file
@@ -23,24 +25,37 @@ from mtrl_jax.serving.adapter_shelf import AdapterShelf
 class FakeServer:
     """Answers as vLLM does, with the ids 5, 6 and 7."""
 
-    def __init__(self, logprobs=lambda body: [-1.0] * 3):
-        self.logprobs, self.adapters, self.asked, self.is_down = logprobs, set(), [], False
+    def __init__(self, logprobs=lambda body: [-1.0] * 3, changes=()):
+        """Each of `changes` alters one completion, in order."""
+        self.logprobs, self.adapters, self.asked, self.is_down = logprobs, {}, [], False
+        self.changes = iter(changes)
 
     def __call__(self, body, headers):
         if self.is_down:
             return 503, {}
         if "lora_path" in body:
             assert Path(body["lora_path"]).is_dir()
-            self.adapters.add(body["lora_name"])
+            if body["lora_name"] in self.adapters:
+                return vllm_error(400, "InvalidUserInput")
+            self.adapters[body["lora_name"]] = Path(body["lora_path"])
         elif "lora_name" in body:
-            self.adapters.discard(body["lora_name"])
+            self.adapters.pop(body["lora_name"], None)
         elif body["model"] not in self.adapters:
-            return 404, {"error": {"message": f"The model `{body['model']}` does not exist."}}
+            return vllm_error(404, "NotFoundError")
         else:
             self.asked.append(body)
             choice = {"token_ids": [5, 6, 7], "logprobs": {"token_logprobs": self.logprobs(body)}}
+            choice |= {"finish_reason": "stop"} | next(self.changes, {})
             return {"choices": [choice], "usage": {"prompt_tokens_details": None}}
         return "Success"
+
+    def models(self):
+        return {"data": [{"id": name} for name in ("base", *self.adapters)]}
+
+
+def vllm_error(status, kind):
+    """Its message says nothing, since no client should need it."""
+    return status, {"error": {"message": "No.", "type": kind, "param": None, "code": status}}
 
 
 def write(weights, folder):
@@ -51,8 +66,9 @@ def write(weights, folder):
 @contextmanager
 def sampler_on(*servers):
     with ExitStack() as stack:
-        urls = [f"{stack.enter_context(http_server(server))}/v1" for server in servers]
-        sampler = remote.RemoteSampler(urls, {7}, Path.cwd(), write, lambda *_: None)
+        listening = [http_server(s, on_get=getattr(s, "models", None)) for s in servers]
+        urls = [f"{stack.enter_context(server)}/v1" for server in listening]
+        sampler = remote.RemoteSampler(urls, 8, {7}, Path.cwd(), write, lambda *_: None)
         stack.enter_context(closing(sampler)).publish(object(), 0)
         yield sampler
 
@@ -115,10 +131,57 @@ def test_episodes_are_spread_and_survive_a_restart(monkeypatch):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        {"finish_reason": "abort", "token_ids": [5], "logprobs": {"token_logprobs": [-2.0]}},
+        {"finish_reason": "abort", "token_ids": [], "logprobs": None},
+        {"finish_reason": "error"},
+    ],
+)
+def test_a_reply_that_the_server_cut_off_is_asked_for_again(change):
+    with sampler_on(first := FakeServer(changes=[change]), second := FakeServer()) as sampler:
+        assert generate(sampler).ids == [5, 6, 7]
+    assert first.asked == second.asked and len(second.asked) == 1
+
+
+def test_a_turn_with_an_id_beyond_the_tokenizer_is_drawn_again():
+    spare = {"token_ids": [5, 8, 7]}
+    with sampler_on(server := FakeServer(changes=[spare, spare])) as sampler:
+        assert generate(sampler).ids == [5, 6, 7]
+        assert len({body["seed"] for body in server.asked}) == len(server.asked) == 3
+        server.changes = itertools.repeat(spare)
+        with pytest.raises(UserError, match="beyond the tokenizer"):
+            generate(sampler)
+
+
+def test_an_adapter_that_the_server_has_already_counts_as_loaded():
+    with sampler_on(server := FakeServer()) as sampler:
+        (folder,) = Path.cwd().iterdir()
+        server.adapters[folder.name] = folder  # as when the reply to loading it was lost
+        assert generate(sampler).ids == [5, 6, 7]
+
+
+def test_a_server_that_dies_while_it_loads_a_later_adapter_is_an_outage():
+    server, is_dying = FakeServer(), False
+
+    def first(body, headers):
+        return vllm_error(500, "InternalServerError") if is_dying else server(body, headers)
+
+    with sampler_on(first, second := FakeServer()) as sampler:
+        generate(sampler)
+        is_dying = True
+        sampler.publish(object(), 1)
+        assert generate(sampler).version == 1 and len(second.asked) == 1
+
+
+@pytest.mark.parametrize(
     ("answer", "message"),
     [
         ((404, {"detail": "Not Found"}), "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
-        ((500, {"error": "LoRA rank 32 is greater than max_lora_rank 16."}), "--max-lora-rank"),
+        (vllm_error(404, "Not Found"), "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+        (vllm_error(404, "NotFoundError"), "sampler_adapter_dir"),
+        (vllm_error(500, "InternalServerError"), "--max-lora-rank"),
+        (vllm_error(400, "InvalidUserInput"), "answered 400: No."),
         ((401, {}), "MTRL_SAMPLER_KEY"),
         ({"choices": [{"text": "hello"}]}, "no token ids"),
     ],
@@ -129,22 +192,41 @@ def test_a_server_that_cannot_serve_is_named_with_the_fix(answer, message):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "shift", "message"),
-    [(0.5, 0, None), (1, 0, "--logprobs-mode processed_logprobs"), (0.5, 0.5, "--dtype float32")],
+    ("fault", "message"),
+    [
+        (None, None),
+        ("temperature", "--logprobs-mode processed_logprobs"),
+        ("shift", "--dtype float32"),
+        ("all modules", "does not apply them"),
+        ("down_proj", "does not apply them"),
+    ],
 )
-def test_a_server_must_agree_with_the_learner(policy, temperature, shift, message):
+def test_a_server_must_agree_with_the_learner(policy, fault, message):
     def logprobs(body):
-        scores = replace(policy, temperature=temperature).logprobs([[*body["prompt"], 5, 6, 7]])
-        return (scores[0][-3:] - shift).tolist()
+        adapter = read_adapter(server.adapters[body["model"]], policy.model, policy.weights["lora"])
+        for path, matrix in flatten_dict(adapter).items():
+            if fault in ("all modules", path[-2]):
+                matrix[:] = 0
+        temperature = 1 if fault == "temperature" else body["temperature"]
+        served = replace(policy.with_weights({"lora": adapter}), temperature=temperature)
+        scores = served.logprobs([[*body["prompt"], 5, 6, 7]])[0][-3:]
+        return (scores - (0.5 if fault == "shift" else 0)).tolist()
 
     with (
-        http_server(FakeServer(logprobs), on_get=lambda: models(policy.model.window)) as url,
+        http_server(
+            server := FakeServer(logprobs), on_get=lambda: models(policy.model.window)
+        ) as url,
         ExitStack() as stack,
     ):
         if message:
             stack.enter_context(pytest.raises(UserError, match=message))
         with open_collector(replace(policy, temperature=0.9), sampler_url=f"{url}/v1") as collector:
             assert collector.settings.concurrency() == 96
+            # The test adapter is gone, and episodes are sampled from the policy itself.
+            sample = generate(collector.runner.responder.sampler)
+            expected = replace(policy, temperature=1).logprobs([[1, 2, 5, 6, 7]])[0][-3:]
+            assert sample.logprobs == pytest.approx(expected, abs=1e-4)
+            assert len(server.adapters) == 1
 
 
 @pytest.mark.parametrize(
@@ -213,7 +295,7 @@ def test_a_frozen_server_loses_its_open_requests_and_a_slow_one_does_not(monkeyp
     with (
         http_server(lambda *_: thawed.wait(), on_get=thawed.wait) as frozen,
         http_server(slow, on_get=lambda: models(99)) as alive,
-        closing(remote.RemoteSampler([frozen, alive], (), Path.cwd(), write, print)) as sampler,
+        closing(remote.RemoteSampler([frozen, alive], 8, (), Path.cwd(), write, print)) as sampler,
     ):
         sampler.publish(object(), 0)
         try:
@@ -232,6 +314,7 @@ def test_adapters_take_turns_and_come_only_from_their_folder(tmp_path):
     async def scenario():
         shelf = AdapterShelf(sampler := Publisher(), "own", tmp_path, lambda path: path.name)
         for name in "ab":
+            (tmp_path / name).mkdir()
             await shelf.load(name, str(tmp_path / name))
         with pytest.raises(UserError, match="outside"):
             await shelf.load("c", str(tmp_path / ".." / "c"))
