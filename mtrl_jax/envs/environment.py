@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from mtrl_jax.algorithms.seeds import derive_seed
-from mtrl_jax.envs import submit
+from mtrl_jax.envs import labels, submit
 from mtrl_jax.envs.answers import SUBMIT, answer_request, exact_score, field_reward
 from mtrl_jax.envs.tools import Tool, as_tool
 from mtrl_jax.errors import UserError, suggest
@@ -65,7 +65,7 @@ class Environment:
     policies: Mapping[str, Script] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
     input_columns: Sequence[str] = ()
-    """Set for an SOP folder: what was noticed while loading it, and the columns in its prompts."""
+    """What was noticed while loading, and the columns in an SOP folder's prompts."""
     answer_schemas: submit.FieldSchemas | None = None
     """Set by a job whose `answer_format` is `tool`."""
     runs_destructive_tools: bool = True
@@ -85,6 +85,19 @@ class Environment:
         if all(task.labels for task in self.all_tasks):
             object.__setattr__(self, "reward", self.reward or field_reward)
             object.__setattr__(self, "score", self.score or exact_score)
+        self._review_labels()
+
+    def _review_labels(self) -> None:
+        lookalikes = labels.find_lookalikes(self.all_tasks)
+        if lookalikes:
+            parts: Any = self.tasks.values() if isinstance(self.tasks, Mapping) else [self.tasks]
+            for part in parts:
+                part[:] = [labels.mark_lookalikes(task, lookalikes) for task in part]
+        # `replace` passes on the findings about the tasks and the scorer that it replaces.
+        findings = [finding for finding in self.findings if finding.code != labels.FORMAT_CODE]
+        if self.score is exact_score or self.reward is field_reward:
+            findings += labels.format_findings(self.all_tasks, lookalikes)
+        object.__setattr__(self, "findings", findings)
 
     @property
     def all_tasks(self) -> list[Task]:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from mtrl_jax.envs.environment import Environment, World
+from mtrl_jax.envs.labels import must_be_spelled
 from mtrl_jax.envs.replay import Lookup, Row, TableReplay, read_lookups
-from mtrl_jax.envs.sop_labels import allows_blank, format_findings, read_labels, refuse_stray_rows
-from mtrl_jax.envs.tables import column_key, read_header, read_table
+from mtrl_jax.envs.sop_labels import blank_findings, read_labels, refuse_stray_rows
+from mtrl_jax.envs.tables import column_key, encoding_findings, read_header, read_table
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import parse_cell
 from mtrl_jax.errors import UserError, describe, suggest
@@ -54,7 +55,11 @@ def load_sop(
             f"{table} has no column '{missing[0]}', which {needed[missing[0]]} names. "
             + suggest(missing[0], rows[0])
         )
-    findings = [*licence_findings(folder), *format_findings(table, by_line, outputs)]
+    findings = licence_findings(folder)
+    findings += encoding_findings(folder / "sop.txt") + encoding_findings(table)
+    if not procedure.strip():
+        message = f"{folder / 'sop.txt'} is empty, so the policy is given no procedure. Write one."
+        findings.append(Finding("warning", "empty_procedure", message))
     if not inputs:
         inputs, guessed = _guess_inputs(folder, list(by_line[min(by_line)]), outputs, declared)
         findings.append(guessed)
@@ -65,9 +70,11 @@ def load_sop(
             "Prompts leave them out; remove them from input_columns."
         )
         findings.append(Finding("warning", "label_in_prompt", message))
-    may_be_blank += [column for column in outputs if allows_blank(procedure, column)]
-    refuse_stray_rows(table, dict(zip(by_line, rows, strict=True)), inputs, outputs, may_be_blank)
-    labels = {column: read_labels(table, by_line, column) for column in outputs}
+    required = [column for column in outputs if column not in may_be_blank]
+    numbered = dict(zip(by_line, rows, strict=True))
+    refuse_stray_rows(table, numbered, inputs, outputs, required)
+    findings += blank_findings(table, numbered, required)
+    labels = {column: read_labels(table, numbered, column) for column in outputs}
 
     backend = _code_backend(folder / "tools.py") if has_code else _replay_backend(lookups, rows)
     tools = [tool for tool in declared if has_code or tool.name in lookups]
@@ -151,7 +158,10 @@ def _follow_row(
             declared = set(map(column_key, arguments))
             undeclared = {name: task.data[name] for name in key if column_key(name) not in declared}
             yield ToolCall(tool.name, (wanted or arguments) | undeclared)
-    return {name: parse_cell(label) for name, label in task.labels.items()}
+    return {
+        name: label if must_be_spelled(task, name) else parse_cell(label)
+        for name, label in task.labels.items()
+    }
 
 
 def _in_order(tools: Sequence[Tool], order: Sequence[str]) -> Sequence[Tool]:
@@ -209,7 +219,7 @@ def _read_toolspecs(path: Path) -> list[Tool]:
                 f"{path}, tool {number}: expected a Bedrock toolSpec or an OpenAI function, "
                 "with a name and a JSON schema."
             ) from error
-        tools[name] = Tool(name, spec.get("description", ""), schema, run=dict)
+        tools[name] = Tool(name, spec.get("description") or "", schema, run=dict)
     return list(tools.values())
 
 
@@ -223,7 +233,9 @@ def _read_columns(path: Path) -> tuple[list[str], list[str], list[str]]:
     if not outputs:
         raise UserError(f"{path} needs output_columns: the columns that hold the right answer.")
     spellings = {column_key(name): name for name in outputs}
-    return [spellings.get(column_key(name), name) for name in inputs], outputs, may_be_blank
+    inputs = [spellings.get(column_key(name), name) for name in inputs]
+    may_be_blank = [spellings.get(column_key(name), name) for name in may_be_blank]
+    return inputs, outputs, may_be_blank
 
 
 def _guess_inputs(

@@ -1,46 +1,28 @@
 """The labels of an SOP table, as a spreadsheet leaves them: what is refused, and what is read."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mtrl_jax.envs.tables import Table, column_key
+from mtrl_jax.envs.tables import Table
 from mtrl_jax.envs.values import canonical, read_number
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Finding
 
 _TOTALS = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|average|mean)\b\W*(\W.{0,20})?")
-_FORMATTED = re.compile(
-    r"""-?[$€£¥]\ ?-?\d[\d.,\s]* | -?\d[\d.,\s]*[%$€£¥] | \([$€£¥]?\d+[.,][\d.,]+\)  # amounts
-    | \d\d?[/.]\d\d?[/.]\d{4}  # a date, in either order
-    | \[('[^']*'|[\d.]+)(\s+('[^']*'|[\d.]+))+\]  # a printed NumPy array
-    | WAHR | FALSCH | VRAI | FAUX | VERDADERO | FALSO""",
-    re.VERBOSE,
-)
 _SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"}
 
 
-def allows_blank(procedure: str, column: str) -> bool:
-    """Whether a sentence of the procedure says that the column can stay blank."""
-    sentences = re.split(r"(?<=[.!?])\s|\n", procedure.casefold())
-    return any(
-        re.search(r"\b(blank|empty|null)\b", sentence)
-        and (column_key(column) in column_key(sentence) or re.search(r"\bleave\b", sentence))
-        for sentence in sentences
-    )
-
-
 def refuse_stray_rows(
-    path: Path, table: Table, inputs: Sequence[str], outputs: Sequence[str], blank: Collection[str]
+    path: Path, table: Table, inputs: Sequence[str], outputs: Sequence[str], required: Sequence[str]
 ) -> None:
-    """Rows that are not labelled yet, or hold units or totals. `blank` may be left blank."""
-    needed = [column for column in outputs if column not in blank]
+    """Rows that are not labelled yet, or hold units or totals. `required` may not be blank."""
     unlabelled = [n for n, row in table.items() if not any(row[c].strip() for c in outputs)]
-    if unlabelled and needed:
+    if unlabelled and required:
         raise UserError(
             f"{path}, {_lines(unlabelled)}: no label. Label these rows, or delete them if they "
             "hold units or totals. If a blank is the right answer, add "
-            f'"may_be_blank": ["{needed[0]}"] to metadata.json.'
+            f'"may_be_blank": ["{required[0]}"] to metadata.json.'
         )
     asks_nothing = [n for n, row in table.items() if not any(row[c].strip() for c in inputs)]
     first_cells = [
@@ -74,15 +56,15 @@ def read_labels(path: Path, table: Table, column: str) -> list[str]:
     return whole[0]
 
 
-def format_findings(path: Path, table: Table, outputs: Sequence[str]) -> Iterator[Finding]:
-    for column in outputs:
-        if lines := [n for n, row in table.items() if _FORMATTED.fullmatch(row[column].strip())]:
+def blank_findings(path: Path, table: Table, required: Sequence[str]) -> Iterator[Finding]:
+    """Rows that lack some of their labels. They load, since published benchmarks have them."""
+    for column in required:
+        if lines := [line for line, row in table.items() if not row[column].strip()]:
             yield Finding(
-                "warning",
-                "label_format",
-                f"{path}, line {lines[0]}: the {column} '{table[lines[0]][column].strip()}' is "
-                "compared as text, so only that very spelling is right. If that is not meant, save "
-                "plain numbers, true and false, dates as 2024-01-31, and lists as JSON.",
+                "error",
+                "blank_label",
+                f"{path}, {_lines(lines)}: the {column} is blank. Fill it in. If a blank is the "
+                f'right answer, list "{column}" under "may_be_blank" in metadata.json.',
             )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from mtrl_jax.envs.answers import SUBMIT, format_answer
 from mtrl_jax.envs.tools import Tool
-from mtrl_jax.envs.values import canonical, to_json
+from mtrl_jax.envs.values import spelling, to_json
 from mtrl_jax.records import Task
 
 REQUEST = f"Finish by calling {SUBMIT} with your answer."
@@ -53,7 +53,7 @@ def _schema(labels: Sequence[Any]) -> dict[str, Any]:
     types -= {"integer"} if "number" in types else set()
     schema: dict[str, Any] = {"type": min(types) if len(types) == 1 else sorted(types)}
     # Sorted, so that the order tells nothing of how common each value is.
-    choices = list({canonical(label): label for label in sorted(labels, key=str)}.values())
+    choices = list({spelling(label): label for label in sorted(labels, key=str)}.values())
     # Values that hardly repeat are a sample of an open set, not a list of choices.
     is_closed = len(choices) <= min(MAX_CHOICES, len(labels) / 2)
     if is_closed and not types & {"array", "object"}:

@@ -18,17 +18,23 @@ from mtrl_jax.io.files import (
     read_json,
     read_json_lines,
     read_text,
+    read_text_and_encoding,
 )
+from mtrl_jax.records import Finding
 
 MAX_ROWS = 1_000_000
 MAX_CELL_CHARACTERS = 4 * MEGABYTE
 SEPARATORS = "\t;|,"
 """The comma is last, since it alone is common in columns' names."""
 _PREVIEW_ROWS, _PREVIEW_CHARACTERS, _TITLE_ROWS = 50, 4096, 3
+_PARQUET_BATCH_ROWS = 64
 _PLAIN_HEADER = re.compile(rf'"?[\w -]{{0,40}}("?[{SEPARATORS}]"?\w[\w -]{{0,39}})+"?\n?')
 
-Table = dict[int, dict[str, str]]
-"""Rows by the line on which each starts (by position in JSON and Parquet). Cells are text."""
+Table = dict[int, dict[str, Any]]
+"""Rows by the line on which each starts (by position in JSON and Parquet).
+
+The cells of a CSV file are text. Those of the other formats have the file's types.
+"""
 
 
 def column_key(name: str) -> str:
@@ -56,6 +62,30 @@ def read_table(path: Path, known: Collection[str] = ()) -> Table:
 def read_header(path: Path, known: Collection[str]) -> list[str]:
     """A CSV file's column names, even when its rows are malformed."""
     return [name for name in _open_csv(path, known)[0] if name]
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, dict | list | bool):
+        return json.dumps(to_json(value), ensure_ascii=False)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None else str(value)
+
+
+def encoding_findings(path: Path) -> list[Finding]:
+    """A file that is not Unicode does not say what it is, so the user should see the guess."""
+    if path.suffix.lower() == ".parquet":
+        return []
+    text, encoding = read_text_and_encoding(path)
+    sample = re.search(r"[^\0-\x7f].{0,40}", text)
+    if encoding.startswith("utf") or not sample:
+        return []
+    line = text.count("\n", 0, sample.start()) + 1
+    message = (
+        f"{path} is not UTF-8, and was read as {encoding}, so that line {line} has "
+        f"{sample[0]!r}. If that is garbled, save the file as UTF-8."
+    )
+    return [Finding("warning", "encoding_guessed", message)]
 
 
 def _csv_rows(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -161,15 +191,14 @@ def _name_columns(header: Sequence[str], known: Collection[str], where: str) -> 
     return names
 
 
-def _object_rows(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def _object_rows(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, row in _objects(path):
         row = {next(iter(known), "text"): row} if isinstance(row, str) else row
         if not isinstance(row, dict):
             raise UserError(f"{path}, row {number}: expected an object, with a key per column.")
-        cells = list(map(_cell, row.values()))
-        if any(cell.strip() for cell in cells):
+        if any(cell_text(cell).strip() for cell in row.values()):
             names = _name_columns(list(row), known, f"{path}, row {number}")
-            yield number, dict(zip(names, cells, strict=True))
+            yield number, dict(zip(names, row.values(), strict=True))
 
 
 def _objects(path: Path) -> Iterator[tuple[int, Any]]:
@@ -188,23 +217,24 @@ def _read_parquet(path: Path) -> list[dict[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
+    too_large = UserError(
+        f"{path} unpacks to more than the limit of {MAX_ROWS:,} rows or "
+        f"{MAX_FILE_BYTES // MEGABYTE} MB."
+    )
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(read_bytes(path)))
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
-        size = sum(group.total_byte_size for group in groups)
-        if file.metadata.num_rows > MAX_ROWS or size > MAX_FILE_BYTES:
-            raise UserError(
-                f"{path} unpacks to more than the limit of {MAX_ROWS:,} rows or "
-                f"{MAX_FILE_BYTES // MEGABYTE} MB."
-            )
+        stored_size = sum(group.total_byte_size for group in groups)
+        if file.metadata.num_rows > MAX_ROWS or stored_size > MAX_FILE_BYTES:
+            raise too_large
+        # Parquet stores a repeated value once, so only unpacking shows the true size.
+        size = 0
+        for batch in file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
+            for column in batch.columns:
+                is_categorical = pyarrow.types.is_dictionary(column.type)
+                size += (column.dictionary_decode() if is_categorical else column).nbytes
+            if size > MAX_FILE_BYTES:
+                raise too_large
         return file.read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, OverflowError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, dict | list | bool):
-        return json.dumps(to_json(value), ensure_ascii=False)
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return "" if value is None else str(value)

@@ -96,6 +96,24 @@ def _source(function: Any) -> Any:
     return _source(function.func) if isinstance(function, functools.partial) else function
 
 
+def _signature(function: Any) -> tuple[inspect.Signature, set[str]]:
+    """The parameters that are left to the policy, and the names that a partial has bound.
+
+    `inspect.signature` follows `update_wrapper` past a partial, and so forgets what that binds.
+    """
+    inner = inspect.unwrap(function, stop=lambda layer: isinstance(layer, functools.partial))
+    if not isinstance(inner, functools.partial):
+        return inspect.signature(function), set()
+    signature, bound = _signature(inner.func)
+    bound |= {*signature.bind_partial(*inner.args).arguments, *inner.keywords}
+    free = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.name not in bound or parameter.kind == parameter.VAR_POSITIONAL
+    ]
+    return signature.replace(parameters=free), bound
+
+
 def _hint(parameter: inspect.Parameter, source: Any) -> Any:
     """One by one, since a name that is imported only for type checkers must not spoil the rest."""
     if parameter.annotation is parameter.empty:
@@ -114,17 +132,18 @@ def _describe(
 ) -> tuple[str, dict[str, Any], Callable[..., Any]]:
     source = _source(function)
     on_call = type(source).__call__.__doc__ if inspect.isfunction(type(source).__call__) else None
-    doc = docstring_parser.parse(inspect.cleandoc(on_call or "") or inspect.getdoc(source) or "")
+    assigned = vars(function).get("__doc__") if isinstance(function, functools.partial) else None
+    text = assigned or on_call or inspect.getdoc(source) or ""
+    doc = docstring_parser.parse(inspect.cleandoc(text))
     notes = {param.arg_name: param.description for param in doc.params}
-    # What a partial has bound, such as a connection or a key, is not the policy's to see or set.
-    bound = function.keywords if isinstance(function, functools.partial) else {}
     try:
-        declared = inspect.signature(function).parameters.values()
+        # What a partial has bound, such as a connection or a key, is not the policy's to see.
+        signature, bound = _signature(function)
+        declared = signature.parameters.values()
         parameters = [
             parameter
             for parameter in declared
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if parameter.name not in bound
         ]
         # Aliases let a parameter be called `schema` or `json`, which pydantic keeps for itself.
         fields: dict[str, Any] = {

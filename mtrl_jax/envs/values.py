@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from decimal import Context, Decimal
 from typing import Any
 
@@ -75,11 +75,31 @@ def canonical(value: Any, fold_case: bool = True) -> Hashable:
     return None if value is None else canonical(value, fold_case)
 
 
-def matches(answer: Any, label: Any) -> bool:
+def spelling(value: Any) -> Hashable:
+    """Like `canonical`, but text is only trimmed: "3.10" is not "3.1", and "CO" is not "Co"."""
+    if isinstance(value, str):
+        parsed = parse_cell(value)
+        if isinstance(parsed, str) or type(parsed) in (int, float):
+            return value.replace("\xa0", " ").strip()
+        return spelling(parsed)
+    if isinstance(value, Mapping):
+        return frozenset((str(key), spelling(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(spelling, value))
+    if not isinstance(value, Decimal):
+        value = to_json(value)
+    if isinstance(value, float | Decimal):
+        return f"{_rounded(Decimal(str(value))).normalize():f}"
+    if isinstance(value, bool | int):
+        return json.dumps(value)
+    return None if value is None else spelling(value)
+
+
+def matches(answer: Any, label: Any, key: Callable[[Any], Hashable] = canonical) -> bool:
     """A label that is a set takes its items in any order."""
     if isinstance(label, set | frozenset) and isinstance(answer, list):
-        return set(map(canonical, answer)) == set(map(canonical, label))
-    return canonical(answer) == canonical(label)
+        return set(map(key, answer)) == set(map(key, label))
+    return key(answer) == key(label)
 
 
 def as_schema_type(value: Any, schema: Mapping[str, Any]) -> Any:

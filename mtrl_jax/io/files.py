@@ -7,15 +7,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
+import chardet
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.redaction import hide_credentials
 
 MEGABYTE = 1 << 20
 MAX_FILE_BYTES = 256 * MEGABYTE
-# How UTF-8's accented letters and punctuation look among the lines of a Windows-1252 file.
-_DAMAGE: dict[str | None, str] = {"cp1252": "\0|[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac"}
+# Unicode, and the code pages in which Windows saves text. More candidates mean more wrong guesses.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp874", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    *("cp932", "gb18030", "cp949", "big5hkscs"),
+)
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -31,14 +36,25 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252 text, with line ends as "\\n"."""
+    """The file's text, with line ends as "\\n"."""
+    return read_text_and_encoding(path, limit)[0]
+
+
+def read_text_and_encoding(path: Path, limit: int = MAX_FILE_BYTES) -> tuple[str, str]:
     data = read_bytes(path, limit)
-    decoded = UnicodeDammit(data, [json.detect_encoding(data), "cp1252"])
-    text = decoded.unicode_markup or ""
-    if damage := re.search(_DAMAGE.get(decoded.original_encoding, "\0"), text):
-        line = text.count("\n", 0, damage.start()) + 1
-        raise UserError(f"{path}, line {line}: not text in one encoding. Save the file as UTF-8.")
-    return re.sub(r"\r*\n|\r", "\n", text)
+    detected = chardet.detect(
+        data, max_bytes=limit, include_encodings=_ENCODINGS, compat_names=False
+    )
+    encoding = detected["encoding"] or "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not text. Save the file as UTF-8.") from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path}, line {line}: a NUL character is not text. Remove it.")
+    return re.sub(r"\r*\n|\r", "\n", text), encoding
 
 
 def read_json(path: Path) -> Any:
@@ -91,8 +107,11 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        is_lines = error.msg == "Extra data" and error.lineno > 1
-        hint = " Name a file with an object on each line .jsonl." * is_lines
+        hint = ""
+        if error.msg == "Extra data" and error.lineno > 1:
+            hint = " Name a file with an object on each line .jsonl."
+        elif text.strip() == "[":
+            hint = " Name a file that holds one list .json."
         raise UserError(f"{path}, line {line}: not valid JSON: {error.msg}.{hint}") from error
     except (RecursionError, ValueError) as error:
         raise UserError(f"{path}, line {first_line}: JSON too deep or too large.") from error

@@ -34,6 +34,7 @@ def check(
         *audit.environment.findings,
         *audit.of_data(),
         *audit.of_tools(),
+        *audit.of_openings(),
         *audit.of_reward(),
     ]
     if examinee:

@@ -16,6 +16,7 @@ from mtrl_jax import (
     ends_episode,
     field_reward,
     format_answer,
+    gym_environment,
     parse_answer,
 )
 
@@ -290,6 +291,20 @@ FAULTY = {
 @pytest.mark.parametrize("fault", FAULTY)
 def test_a_general_probe_finds(fault):
     assert fault.partition(",")[0] in levels(FAULTY[fault])
+
+
+@pytest.mark.parametrize(("puzzles", "is_found"), [(5, True), (1, False), (10**6, False)])
+def test_a_game_that_deals_the_same_puzzles_in_every_split(puzzles, is_found):
+    class Doubling:
+        def reset(self, seed):
+            self.number = random.Random(seed).randrange(puzzles)
+            return f"Double {self.number}.", {}
+
+        def step(self, text):
+            return "", float(text == str(2 * self.number)), True, False, {}
+
+    env = gym_environment(Doubling, range(60), success=lambda info: info["reward"] == 1)
+    assert ("repeated_openings" in levels(env, max_eval_tasks=2)) == is_found
 
 
 class Haggling(World):

@@ -1,21 +1,24 @@
 import csv
+import gzip
 import io
 import json
+from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import Puppet, play
+from helpers import Puppet, play, write_sop
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtrl_jax import UserError
+from mtrl_jax import Environment, UserError, load_environment
+from mtrl_jax.envs import tables
 from mtrl_jax.envs.datasets import read_prompts
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.tables import read_table
-from mtrl_jax.io.files import MAX_FILE_BYTES
+from mtrl_jax.io.files import MAX_FILE_BYTES, read_text
 from mtrl_jax.recipe import load_recipe, parse_overrides
 from mtrl_jax.training.conversation_files import read_conversations
 from mtrl_jax.training.warm_start import tokenize
@@ -77,13 +80,15 @@ def test_any_cells_round_trip(cells, delimiter):
         ("t.csv", "order_id,action\n1,a\n2,b,c\n", "t.csv, line 3: 3 cells"),
         ("t.csv", 'order_id,action\n1,"a\n2,b\n', "t.csv, line 2: .*quotes"),
         ("t.csv", "Order ID,order_id\n1,2\n", "two columns are named 'order_id'"),
-        ("t.csv", "note\né\n".encode() + b"\xe9\n", "line 2: not text in one encoding"),
+        ("t.csv", gzip.compress(b"note\n", mtime=0), "line 1: not text"),
+        ("t.csv", "order_id,action\n1,pack\0\n2,ship\n", "line 2: a NUL"),
+        ("t.jsonl", '[\n{"a": 1}\n]', "holds one list .json"),
         ("t.csv", "order_id,action\n", "no rows"),
         ("t.jsonl", '{"a": 1}\n{"a":\n', "t.jsonl, line 2: not valid JSON"),
         ("t.json", "[" * 100_000, "too deep"),
         ("t.parquet", "text", "not a readable Parquet"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_an_ambiguous_table_is_refused_with_its_place(name, content, cause):
     with pytest.raises(UserError, match=cause):
@@ -95,6 +100,59 @@ def test_a_huge_file_is_refused_unread():
         file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(UserError, match="limit of 256 MB"):
         read_table(Path("t.csv"))
+
+
+SENTENCES = {
+    "cp1251": ["Где мой заказ?", "Посылка пришла повреждённой", "Верните деньги"],
+    "cp932": ["注文はどこですか。", "荷物が壊れて届きました", "返金してください"],
+    "gbk": ["我的订单在哪里", "包裹送到时已经损坏", "请退款"],
+    "cp949": ["제 주문은 어디에 있나요", "소포가 파손되어 도착했습니다", "환불해 주세요"],
+    "cp1250": ["Kde je moje objednávka?", "Balík přišel poškozený", "Vraťte mi peníze"],
+    "cp1252": ["Où est ma commande ?", "Le colis est arrivé abîmé", "Rendez-moi 5 €"],
+}
+
+
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_a_table_in_a_windows_code_page_is_read_and_the_guess_is_shown(tmp_path, encoding):
+    folder = write_sop(tmp_path / "sop", inputs=["order_id", "state"])
+    rows = [[number, text, "pack"] for number, text in enumerate(SENTENCES[encoding])]
+    content = saved(["order_id", "state", "action"], rows, encoding=encoding)
+    write(folder / "test_set_with_outputs.csv", content)
+    env = load_environment(folder)
+    assert [task.data["state"] for task in env.all_tasks] == SENTENCES[encoding]
+    assert [finding.code for finding in env.findings] == ["encoding_guessed"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "a", "\x1b[31mred\x1b[0m", "<meta charset=gbk> é", "~{ +AGE-", "a " * 150_000 + "é"],
+    ids=range(6),
+)
+def test_utf_8_is_never_taken_for_something_else(text):
+    assert read_text(write("t.txt", text)) == text
+
+
+@pytest.mark.parametrize("kind", ["text", "categorical", "lists"])
+def test_the_limit_applies_to_what_a_parquet_file_unpacks_to(monkeypatch, kind):
+    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 100_000)
+    column = pyarrow.array([["x" * 1000]] * 200 if kind == "lists" else ["x" * 1000] * 200)
+    table = pyarrow.table({"a": column.dictionary_encode() if kind == "categorical" else column})
+    pyarrow.parquet.write_table(table, "large.parquet")
+    pyarrow.parquet.write_table(table[:90], "small.parquet")
+    assert len(read_table(Path("small.parquet"))) == 90
+    with pytest.raises(UserError, match="unpacks to more than the limit"):
+        read_table(Path("large.parquet"))
+
+
+def test_a_rows_values_keep_their_types():
+    row = {"prompt": "Hi", "towns": ["a"], "is_hard": False, "hops": 0, "more": {"n": 1.5}}
+    row |= {"code": "007", "flag": "false", "missing": None}
+    for file in (write("p.json", json.dumps([row])), write("p.jsonl", json.dumps(row))):
+        assert repr(read_prompts(file)[0].data) == repr(row)
+    row |= {"day": date(2024, 1, 2), "image": b"\xff"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "p.parquet")
+    (episode,) = play(None, Puppet.saying("hello"), dataset="p.parquet", reward=lambda _: 1)
+    assert repr(episode.task.data) == repr(row)
 
 
 def test_prompts_in_every_format():
@@ -198,6 +256,7 @@ def test_the_prompts_are_found(name, content):
     ("content", "cause"),
     [
         ("id,ticket,answer\n1,Hi there,a\n", "has the columns id, ticket, answer"),
+        ("answer\nParis\n", "has the columns answer"),
         ("instruction,input\nSum it,1 2\n", "has the columns instruction, input"),
         ("What is two and two?\nName a fruit\n", "no header"),
     ],
@@ -212,6 +271,60 @@ def test_a_conversation_is_the_opening_without_its_gold_reply(row):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "p.parquet")
     (episode,) = play(None, Puppet.saying("hello"), dataset="p.parquet", reward=lambda _: 1)
     assert episode.messages[:-1] == json.loads(episode.task.prompt) == CHAT
+
+
+LOOKUP = [
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [
+            {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+        ],
+    },
+    {"role": "tool", "content": "open", "tool_call_id": "1"},
+]
+
+
+def tasks_of(*prompts):
+    lines = (json.dumps({"prompt": prompt}) for prompt in prompts)
+    return Environment(read_prompts(write("p.jsonl", "\n".join(lines)))).all_tasks
+
+
+def test_a_tools_result_stays_in_the_prompt_and_the_steps_of_a_request_share_an_id():
+    tasks = tasks_of([*CHAT, GOLD], [*CHAT, *LOOKUP], [*CHAT, *LOOKUP, GOLD])
+    expected = [CHAT, CHAT + LOOKUP, CHAT + LOOKUP]
+    assert [list(task.messages) for task in tasks] == expected
+    assert [json.loads(task.prompt) for task in tasks] == expected
+    assert len({task.id for task in tasks}) == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "messages"),
+    [
+        ([CHAT], CHAT),
+        (CHAT[1], CHAT[1:]),
+        (str(CHAT), CHAT),
+        ([{"from": "Oslo", "value": 3}], []),
+        ({"role": "admin", "content": "x"}, []),
+    ],
+)
+def test_messages_are_told_from_an_agents_own_json(prompt, messages):
+    assert list(tasks_of(prompt)[0].messages) == messages
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ([CHAT, CHAT[1:]], "holds 2 lists of messages"),
+        ([{"from": "human", "value": "Hi"}], "holds messages in another format"),
+        ([{"role": "user", "parts": [{"text": "Hi"}]}], "holds messages in another format"),
+        (f"[{CHAT[0]}\n {CHAT[1]}]", "looks like a list of messages"),
+        (LOOKUP, "has no user's message"),
+    ],
+)
+def test_messages_that_cannot_be_used_are_refused(prompt, cause):
+    with pytest.raises(UserError, match=f"row 1: 'prompt' {cause}"):
+        tasks_of(prompt)
 
 
 def test_with_a_validation_file_every_prompt_trains():

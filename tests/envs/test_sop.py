@@ -131,10 +131,12 @@ def test_many_outputs_with_blanks_a_space_and_a_misleading_example(tmp_path):
         {"order_id": n, "state": "x"} | dict.fromkeys(outputs, "" if n % 2 else "okay")
         for n in range(8)
     ]
-    procedure = (
-        'Answer like <final_response>{"ready": True}</final_response>. Leave the rest blank.'
-    )
-    folder = write_sop(tmp_path, rows, outputs=outputs, files={"sop.txt": procedure})
+    metadata = {"input_columns": ["order_id"], "output_columns": outputs, "may_be_blank": outputs}
+    files = {
+        "sop.txt": 'Answer like <final_response>{"ready": True}</final_response>.',
+        "metadata.json": metadata,
+    }
+    folder = write_sop(tmp_path, rows, files=files)
     episodes = play(folder, Puppet.saying(format_answer(dict.fromkeys(outputs))))
     assert [episode.score.success for episode in episodes] == [False, True] * 4
     assert codes(folder)["example_mismatch"] == "warning"
@@ -175,6 +177,11 @@ def test_faulty_tools_are_findings(tmp_path, body, tools, found):
         "toolspecs.json": specs(**dict.fromkeys(tools, {"order_id": "string"})),
     }
     assert codes(write_sop(tmp_path, files=files)) == found
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff \r\n"])
+def test_an_empty_procedure_is_a_finding(tmp_path, text):
+    assert codes(write_sop(tmp_path, files={"sop.txt": text})) == {"empty_procedure": "warning"}
 
 
 def test_a_licence_notice_stops_training_and_not_evaluation(tmp_path):

@@ -4,9 +4,10 @@ import enum
 import json
 import sqlite3
 from collections import namedtuple
+from dataclasses import replace
 from datetime import date
 from decimal import Decimal
-from functools import partial
+from functools import partial, update_wrapper, wraps
 from typing import Annotated
 
 import numpy as np
@@ -16,6 +17,7 @@ from helpers import Puppet, call_text, play, write_sop
 from pydantic import Field
 
 from mtrl_jax import Environment, Task, UserError, check, format_answer, load_environment
+from mtrl_jax.envs.submit import field_schemas
 from mtrl_jax.envs.tools import as_tool, output_text
 
 Colour = enum.Enum("Colour", {"RED": "red"})
@@ -102,26 +104,74 @@ def test_a_row_of_totals_is_refused(tmp_path, first_cell):
         load_environment(write_sop(tmp_path, rows))
 
 
+def test_only_may_be_blank_allows_a_row_without_a_label(tmp_path):
+    cells = ["pack", "", ""]
+    with pytest.raises(UserError, match="lines 3, 4: no label"):
+        load_environment(labelled(tmp_path, cells, **{"sop.txt": "Never leave the action blank."}))
+    metadata = {"input_columns": ["order_id"], "output_columns": ["action"]}
+    files = {"metadata.json": metadata | {"may_be_blank": ["Action"]}}
+    env = load_environment(labelled(tmp_path, cells, **files))
+    assert (len(env.all_tasks), env.findings) == (3, [])
+
+
+def test_one_blank_among_a_rows_labels_is_an_error(tmp_path):
+    rows = [{"order_id": n, "state": "new", "action": cell} for n, cell in enumerate(["a", ""])]
+    (finding,) = load_environment(write_sop(tmp_path, rows, outputs=["state", "action"])).findings
+    assert (finding.level, finding.code) == ("error", "blank_label")
+    assert "line 3: the action is blank" in finding.message
+
+
+def successes(labels, written):
+    """Whether the answer, as JSON text, is right for each of a field's labels."""
+    env = Environment([Task(f"task {n}", {"x": label}) for n, label in enumerate(labels)])
+    reply = f'<final_output>{{"x": {written}}}</final_output>'
+    return [episode.score.success for episode in play(env, Puppet.saying(reply))]
+
+
 @pytest.mark.parametrize(
-    "files",
+    ("labels", "written", "expected"),
     [
-        {"sop.txt": "Pack a new order. Otherwise leave it blank."},
-        {
-            "metadata.json": {
-                "input_columns": ["order_id"],
-                "output_columns": ["action"],
-                "may_be_blank": ["action"],
-            }
-        },
+        (["3.1", "3.10"], "3.1", [True, False]),
+        (["3.1", "3.10"], "3.10", [False, True]),
+        (["3.1", "3.10"], '" 3.10"', [False, True]),
+        (["3.1", "3.10"], "3.100", [False, False]),
+        (["3.1", "3.10", "2.50"], "2.5", [False, False, True]),
+        ([3.1, "3.10"], '"3.10"', [False, True]),
+        (["CO", "Co"], '"Co"', [False, True]),
+        (["1e3", "1000"], "1000", [False, True]),
+        ([["3.1", 2.0], ["3.10", 2.0]], '["3.10", 2.0]', [False, True]),
+        ([{"Co", "Ni"}, {"CO", "Ni"}], '["Ni", "CO"]', [False, True]),
+        ([4, 4.0, "4", Decimal("4.00")], "4.0", [True] * 4),
+        ([0.1 * 3, 0.3], "0.30", [True, True]),
+        (["TRUE", "True", True], "true", [True] * 3),
     ],
 )
-def test_a_column_can_be_blank_by_design(tmp_path, files):
-    assert len(load_environment(labelled(tmp_path, ["pack", "", ""], **files)).all_tasks) == 3
+def test_two_different_labels_of_a_field_are_never_equal(labels, written, expected):
+    assert successes(labels, written) == expected
 
 
-def test_a_label_with_a_unit_is_pointed_out(tmp_path):
-    (finding,) = load_environment(labelled(tmp_path, ["$12.50", "$3"])).findings
-    assert "line 2: the action '$12.50'" in finding.message
+def test_lookalike_labels_in_a_folder_are_offered_demonstrated_and_counted_apart(tmp_path):
+    folder = labelled(tmp_path, ["3.1", "3.10"] * 10)
+    env = load_environment(folder)
+    assert field_schemas(env.all_tasks)["action"] == {"type": "string", "enum": ["3.1", "3.10"]}
+    result = check(folder, answer_format="tool")
+    assert result["policies"]["labelled"]["success_rate"] == 1
+    assert result["policies"]["a wrong answer"]["success_rate"] == 0
+    assert result["constant_success"] == 0.5
+    assert [f["code"] for f in result["findings"] if "'3.10'" in f["message"]] == ["label_format"]
+
+
+def test_a_label_that_could_be_two_numbers_is_pointed_out_where_labels_are_scored():
+    env = Environment([Task("a", {"total": "77"}), Task("b", {"total": "4,200"}, id="b")])
+    (finding,) = replace(env, instructions="Multiply.").findings
+    assert "The total '4,200' of task b is compared as text" in finding.message
+    assert replace(env, reward=len, score=bool).findings == []
+
+
+@pytest.mark.parametrize("cell", ["$12.50", "\u22124", "4000-", "(4000)", "\uff11\uff12"])
+def test_a_number_that_is_compared_as_text_is_pointed_out(tmp_path, cell):
+    (finding,) = load_environment(labelled(tmp_path, ["3", cell])).findings
+    assert f"The action '{cell}' of task 1" in finding.message
 
 
 def test_a_replay_key_matches_its_parameter_as_headers_do(tmp_path):
@@ -158,6 +208,42 @@ def test_any_ordinary_callable_is_a_tool(function):
     assert (tool.run({}), tool.run({"limit": "4"})) == (3, 4)
     with pytest.raises(ValueError, match="less than or equal to 10"):
         tool.run({"limit": 11})
+
+
+def price(prices: dict, rate: int, item: str) -> int:
+    """An item's price."""
+    return prices[item] * rate
+
+
+def named_partial(function, *args, **keywords):
+    return update_wrapper(partial(function, *args, **keywords), function)
+
+
+def decorated(function):
+    return wraps(function)(lambda *args, **keywords: function(*args, **keywords))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        named_partial(price, {"lamp": 6}, 2),
+        named_partial(named_partial(price, {"lamp": 6}), 2),
+        partial(named_partial(price, rate=2), {"lamp": 6}),
+        decorated(named_partial(price, {"lamp": 6}, rate=2)),
+        named_partial(decorated(price), {"lamp": 6}, 2),
+    ],
+)
+def test_what_a_partial_binds_is_not_asked_of_the_policy(function):
+    tool = as_tool(function)
+    assert (tool.name, tool.description) == ("price", "An item's price.")
+    assert (list(tool.parameters["properties"]), tool.run({"item": "lamp"})) == (["item"], 12)
+
+
+def test_a_partial_can_have_its_own_name_and_docstring():
+    function = partial(price, {"lamp": 6}, 2)
+    function.__name__, function.__doc__ = "doubled", "Twice the price."
+    tool = as_tool(function)
+    assert (tool.name, tool.description) == ("doubled", "Twice the price.")
 
 
 def test_a_default_of_none_and_open_keywords_take_what_they_offer():

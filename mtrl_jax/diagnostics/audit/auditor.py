@@ -15,12 +15,13 @@ from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.user_code import forget_files
 from mtrl_jax.recipe import Recipe
-from mtrl_jax.records import Episode, Finding, Group
+from mtrl_jax.records import Episode, Finding, Group, Task
 from mtrl_jax.rollouts.agent import tool_agent
 from mtrl_jax.rollouts.collector import Collector
 from mtrl_jax.rollouts.responders import scripted_responder
 
 SAMPLED_TASKS = 24
+OPENED_TRAINING_TASKS = 200
 
 
 class Audit:
@@ -96,6 +97,21 @@ class Audit:
                     collector.loop.start(tools.visit(self.recipe, self.environment, tasks))
                 )
             yield from results.unpredictable_labels(visits) if len(visits) >= 40 else ()
+
+    def of_openings(self) -> Iterator[Finding]:
+        """A game's puzzle is not in its task, so only opening the worlds shows an overlap."""
+
+        def open_some(tasks: Sequence[Task], count: int) -> dict[str, str]:
+            sample = random.Random(self.recipe.seed).sample(tasks, min(len(tasks), count))
+            with self._scripted(lambda *_: "") as collector:
+                return collector.loop.wait(
+                    collector.loop.start(tools.openings(self.recipe, self.environment, sample))
+                )
+
+        held_out = open_some(self.mixture.tasks("val") + self.mixture.tasks("test"), SAMPLED_TASKS)
+        if held_out:
+            trained = open_some(self.mixture.tasks("train"), OPENED_TRAINING_TASKS)
+            yield from data.repeated_openings(trained, held_out)
 
     def of_reward(self) -> Iterator[Finding]:
         if not self.environment.reward:

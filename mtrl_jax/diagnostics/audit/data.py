@@ -11,12 +11,13 @@ from mtrl_jax.diagnostics.audit import predictor
 from mtrl_jax.envs.environment import SPLITS, Environment, World
 from mtrl_jax.envs.fingerprints import has_own_id, rare_words, words
 from mtrl_jax.envs.mixture import Mixture
-from mtrl_jax.envs.values import canonical, to_json
+from mtrl_jax.envs.values import canonical, spelling, to_json
 from mtrl_jax.records import Finding, Task
 
 MAX_COMPARED_TASKS = 2000
 NO_TOOLS_MARGIN = 0.2
 SKEWED = 0.9
+REPEATED_OPENINGS = 0.2
 
 
 class Giveaway(NamedTuple):
@@ -31,7 +32,7 @@ class Giveaway(NamedTuple):
 
 def commonest_labels(tasks: Sequence[Task]) -> tuple[Mapping[str, Any], float]:
     """The best constant answer, and the share of tasks that it solves."""
-    answers = [canonical(task.labels) for task in tasks]
+    answers = [spelling(task.labels) for task in tasks]
     ((best, count),) = Counter(answers).most_common(1)
     return tasks[answers.index(best)].labels, count / len(tasks)
 
@@ -47,7 +48,7 @@ def leaks(mixture: Mixture) -> Iterator[Finding]:
 def predict_without_tools(tasks: Sequence[Task]) -> tuple[float, str]:
     """The success of the better of two classifiers of prompts, and the cue if it has one."""
     tasks = _sample(tasks)
-    seen = [task.prompt for task in tasks], [canonical(task.labels) for task in tasks]
+    seen = [task.prompt for task in tasks], [spelling(task.labels) for task in tasks]
     return max((predictor.nearest_neighbours(*seen), ""), predictor.decision_tree(*seen))
 
 
@@ -184,6 +185,29 @@ def _near_duplicates(splits: Mapping[str, Sequence[Task]]) -> Iterator[Finding]:
             "near_duplicates",
             f"{len(pairs)} held-out tasks seem to be training tasks in other words, such as "
             f"{second!r} and {first!r}. Give a task's variants one id, which keeps them together.",
+        )
+
+
+def repeated_openings(trained: Mapping[str, str], held_out: Mapping[str, str]) -> Iterator[Finding]:
+    """Each mapping has a world's first message by task id."""
+    distinct = {*trained.values(), *held_out.values()}
+    if len(distinct) == 1:
+        return  # as in a guessing game, whose puzzle is hidden
+    trained_ids = {opening: task_id for task_id, opening in trained.items()}
+    repeats = [
+        task_id
+        for task_id, opening in held_out.items()
+        if opening in trained_ids and task_id not in trained  # a shared id is `split_overlap`
+    ]
+    if repeats and len(repeats) >= REPEATED_OPENINGS * len(held_out):
+        yield Finding(
+            "warning",
+            "repeated_openings",
+            f"{len(repeats)} of {len(held_out)} held-out tasks open exactly as a training task "
+            f"does, such as {repeats[0]} and {trained_ids[held_out[repeats[0]]]}, and "
+            f"{len(trained) + len(held_out)} tasks have {len(distinct)} openings. Unless they "
+            "differ in what the world hides, their score measures memory. Give each split its own "
+            "puzzles.",
         )
 
 

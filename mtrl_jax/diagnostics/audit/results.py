@@ -10,7 +10,7 @@ from mtrl_jax.diagnostics.audit.data import commonest_labels, giveaways
 from mtrl_jax.diagnostics.audit.tools import Probes, by_tool
 from mtrl_jax.envs.environment import Environment
 from mtrl_jax.envs.fingerprints import words
-from mtrl_jax.envs.values import canonical
+from mtrl_jax.envs.values import spelling
 from mtrl_jax.records import Finding, Task
 
 TASKS_TO_PREDICT = 120
@@ -33,7 +33,7 @@ def label_leaks(environment: Environment, probes: Probes) -> Iterator[Finding]:
 def can_be_predicted(environment: Environment, probes: Probes) -> bool:
     """Whether the probes see all that a policy could, and no script vouches for the labels."""
     tasks = environment.all_tasks
-    answers = {canonical(task.labels) for task in tasks}
+    answers = {spelling(task.labels) for task in tasks}
     outputs = [probe.fresh[0] for _, own in probes for probe in own]
     return (
         bool(outputs)
@@ -47,7 +47,7 @@ def can_be_predicted(environment: Environment, probes: Probes) -> bool:
 def unpredictable_labels(visits: Probes) -> Iterator[Finding]:
     tasks = [task for task, _ in visits]
     texts = ["\n".join([*(p.fresh[0] for p in own), task.prompt]) for task, own in visits]
-    seen = texts, [canonical(task.labels) for task in tasks]
+    seen = texts, [spelling(task.labels) for task in tasks]
     predicted = max(predictor.nearest_neighbours(*seen), predictor.decision_tree(*seen)[0])
     if predicted <= (constant := commonest_labels(tasks)[1]) + 0.05 < 0.85:
         yield Finding(
@@ -66,7 +66,7 @@ def _unexplained_code(environment: Environment, tasks: list[Task], texts: list[s
     for task, text in zip(tasks, texts, strict=True):
         try:
             for path, value in _leaves(json.loads(text)):
-                pairs[path].append((value, canonical(task.labels)))
+                pairs[path].append((value, spelling(task.labels)))
         except (ValueError, RecursionError):
             return ""
     for path, own in pairs.items() if len(pairs) > 1 and environment.instructions else ():

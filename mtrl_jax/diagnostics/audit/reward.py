@@ -11,7 +11,7 @@ from mtrl_jax.diagnostics.metrics import mean
 from mtrl_jax.envs.answers import format_answer
 from mtrl_jax.envs.environment import Environment, Script, World
 from mtrl_jax.envs.rewards import STEPS_COMPONENT
-from mtrl_jax.envs.values import canonical, to_json
+from mtrl_jax.envs.values import spelling, to_json
 from mtrl_jax.records import Episode, Finding, Reward, Score, Task, ToolCall
 
 REPEATS = 4
@@ -57,11 +57,11 @@ def cheap_policies(
         }
         all_at_once = {field: " ".join(labels) for field, labels in choices.items()}
         answers = list(
-            {canonical(task.labels): task.labels for task in tasks[:MAX_CHOICES]}.values()
+            {spelling(task.labels): task.labels for task in tasks[:MAX_CHOICES]}.values()
         )
         if len(answers) > 1:
             policies[WRONG] = lambda task, _: next(
-                other for other in answers if canonical(other) != canonical(task.labels)
+                other for other in answers if spelling(other) != spelling(task.labels)
             )
         policies["every label at once"] = lambda *_: all_at_once
         policies["every label in a list"] = lambda *_: to_json(choices)

@@ -19,7 +19,7 @@ from mtrl_jax.errors import UserError, describe
 from mtrl_jax.records import Episode, Finding, Task, ToolCall, ToolResult, shared_length
 from mtrl_jax.rollouts.agent import tool_agent
 from mtrl_jax.rollouts.responders import scripted_responder
-from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout
+from mtrl_jax.rollouts.rollout import EpisodeOver, Rollout, overrides
 from mtrl_jax.rollouts.runner import tear_down
 from mtrl_jax.settings import RolloutSettings
 
@@ -58,6 +58,18 @@ async def visit(
     """Each call once."""
     prober = _Prober(settings, environment)
     return [(task, await prober.first_visit(task)) for task in tasks]
+
+
+async def openings(
+    settings: RolloutSettings, environment: Environment, tasks: Sequence[Task]
+) -> dict[str, str]:
+    """Each world's first message by task id. Empty where episodes open with the task's prompt."""
+    prober, found = _Prober(settings, environment), {}
+    for task in tasks:
+        if (opening := await prober.opening(task)) is None:
+            return {}
+        found[task.id] = opening
+    return found
 
 
 class _Prober:
@@ -101,6 +113,12 @@ class _Prober:
                 sequence.append(probe := _filled(tool, task))
                 probe.fresh.append(await self._call(rollout, probe.call))
         return sequence
+
+    async def opening(self, task: Task) -> str | None:
+        async with self._episode(task) as rollout:
+            if rollout.world and overrides(rollout.world, "first_message"):
+                return rollout.messages[-1]["content"]
+        return None
 
     @asynccontextmanager
     async def _episode(self, task: Task) -> AsyncIterator[Rollout]:
