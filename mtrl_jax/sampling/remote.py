@@ -46,7 +46,7 @@ class RemoteSampler:
         self.counts: dict[str, int] = {}
         self._versions: list[Version] = []
         self._away_until: dict[InferenceServer, float] = {}
-        # Its own loop, since the trainer publishes while the episodes' loop samples.
+        # Not the shared loop: a user's async code can block that, and `publish` would hang with it.
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="mtrl-sampler", daemon=True)
         self._thread.start()

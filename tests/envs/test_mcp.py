@@ -141,6 +141,14 @@ def event_stream_server(answer):
             server.shutdown()
 
 
+def test_an_async_tool_can_start_and_stop_a_server():
+    async def count() -> str:
+        with mcp_tools([sys.executable, SERVER]) as tools:
+            return await tools[0].run({"item": 3})
+
+    assert output([count], "count") == "1"
+
+
 def test_a_large_event_is_a_result_and_no_outage():
     with event_stream_server(lambda arguments: "x" * arguments["n"]) as (tools, handshakes):
         assert asyncio.run(tools[0].run({"n": 600_000})) == "x" * 600_000

@@ -1,4 +1,4 @@
-"""A connection to an MCP server that outlives any one job's event loop. It needs `mcp`."""
+"""A connection to an MCP server, which starts again when it is lost. It needs `mcp`."""
 
 import asyncio
 import json
@@ -43,6 +43,7 @@ class Connection:
         self._client: asyncio.Future[Client] | None = None
         self._lost = asyncio.Event()
         self._holders: set[asyncio.Task[None]] = set()
+        # Not the shared loop: async code on that loop may call `mcp_tools` or `close`, which block.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run, name="mtrl-mcp", daemon=True).start()
 
