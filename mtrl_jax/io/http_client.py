@@ -12,7 +12,7 @@ import httpx
 
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.io.files import MEGABYTE
-from mtrl_jax.redaction import HIDDEN, hide_secrets
+from mtrl_jax.redaction import HIDDEN, hide_secrets, note_secret_variable
 
 MAX_REPLY_BYTES = 16 * MEGABYTE
 CONNECT_TIMEOUT_S = 10.0
@@ -94,6 +94,8 @@ def under(base_url: str, route: str) -> str:
 
 def bearer(key_variable: str | None) -> dict[str, str]:
     """The header for the key in an environment variable, if it holds one."""
+    if key_variable:
+        note_secret_variable(key_variable)
     return {"Authorization": f"Bearer {key}"} if (key := _key(key_variable)) else {}
 
 

@@ -11,6 +11,7 @@ from mtrl_jax import Environment, Task, format_answer, judge_reward
 from mtrl_jax.chat.endpoint_reply import read_reply
 from mtrl_jax.io.http_client import Endpoint, PromptTooLong, Refused
 from mtrl_jax.records import Sampling
+from mtrl_jax.redaction import hide_credentials
 from mtrl_jax.rollouts.responders import EndpointResponder
 from mtrl_jax.serving.adapter_shelf import AdapterShelf
 from mtrl_jax.serving.policy_server import policy_app
@@ -141,6 +142,13 @@ def test_a_field_that_the_model_does_not_take_is_left_out():
         endpoint = Endpoint(url, "m", None)
         asyncio.run(endpoint.chat(messages=[HELLO[0] | {"reasoning_content": "Hm."}], top_p=0.9))
     assert endpoint.refused_fields == {"top_p", "reasoning_content"}
+
+
+def test_a_key_that_was_sent_is_hidden_whatever_its_variable_is_called(monkeypatch):
+    monkeypatch.setenv("JUDGE_LOGIN", key := "a-long-enough-value")
+    with http_server(lambda *_: completion("Hi.")) as url:
+        asyncio.run(Endpoint(url, "m", "JUDGE_LOGIN").chat(messages=HELLO))
+    assert hide_credentials(f"Sent {key}.") == "Sent [hidden]."
 
 
 def test_our_server_types_its_errors_as_openai_and_vllm_do(tmp_path):
