@@ -23,6 +23,7 @@ TOKENS = {
         "<|tool_call> <tool_call|> <|tool_response> <tool_response|>",
         "",
     ),
+    "llama": ("<|eot_id|> <|start_header_id|> <|end_header_id|> <|eom_id|>", ""),
     "qwen": (
         "<|im_end|> <|im_start|>",
         "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>",

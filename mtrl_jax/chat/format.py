@@ -7,13 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mtrl_jax.chat.conversation import with_names_in_content, with_results_in_call_order
 from mtrl_jax.chat.messages import call_arguments, tool_call
 from mtrl_jax.chat.reader import ReplyReader
 from mtrl_jax.chat.template import PROBE, PROBE_TOOLS, Template
 from mtrl_jax.chat.tokens import MARK, Tokens, escape
 from mtrl_jax.errors import UserError, describe
 from mtrl_jax.io.files import read_json_object
-from mtrl_jax.records import Message, ToolSchema
+from mtrl_jax.records import Message, ToolSchema, shared_length
+
+_TOKENIZER_PROBE: Sequence[Message] = (
+    {"role": "user", "content": "Hi,  it's 2024.\n\n\t<td>é 한</td> "},
+    {"role": "assistant", "content": "Yes"},
+    {"role": "user", "content": " So?\n"},
+)
 
 
 class ChatFormat:
@@ -25,13 +32,15 @@ class ChatFormat:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """`tokenizer` is a fast transformers tokenizer. Its template is completed in place."""
-        self.tokenizer, self._tokens = tokenizer, Tokens(tokenizer)
-        self._template = Template(tokenizer, as_in_format_1)
+        self.tokenizer, self._template = tokenizer, Template(tokenizer, as_in_format_1)
+        self._tokens = Tokens(tokenizer, self._template.markup)
+        self.template_source = self._template.source
         self.token_count, self.knows_tools = self._tokens.count, self._template.knows_tools
         self.format = self._template.format
         if missing := [name for name in self.format.tokens if name not in self._tokens.ids]:
             raise UserError(f"The chat template needs the token {missing[0]}, and there is none.")
         self._set_kwargs(template_kwargs or {})
+        self._require_same_ids_as_transformers()
         ends = [self._tokens.ids[name] for name in self.format.stops or [self._end_text]]
         self.stop_ids = {*ends, tokenizer.eos_token_id, *stop_ids} - {None}
 
@@ -70,6 +79,7 @@ class ChatFormat:
         sampled: Mapping[int, Sequence[int]] | None = None,
     ) -> list[int]:
         """The ids that ask for the next reply. `sampled` has ids to keep, by message index."""
+        messages = with_names_in_content(with_results_in_call_order(messages))
         # Whether a thought that is empty stays in the history is for the template to say.
         kept = {i: ids for i, ids in (sampled or {}).items() if not self._thinks_nothing(ids)}
         for index, message in enumerate(messages):
@@ -92,8 +102,10 @@ class ChatFormat:
                 if not self._begins_thought(messages[:index]):
                     before = before.rpartition(self.format.thought_start)[0]
             reply, text = self._with_one_end(reply, text_after)
-            ids += [*self._tokens.encode(before), *reply]
-        return ids + self._tokens.encode(text)
+            self._tokens.extend(ids, before)
+            ids += reply
+        self._tokens.extend(ids, text)
+        return ids
 
     def encode_reply(self, message: Message, asked: Sequence[Message] = ()) -> list[int]:
         """The ids of a demonstrated reply to `asked`, as the model would have sampled them."""
@@ -137,6 +149,23 @@ class ChatFormat:
         if not (end := self._tokens.special.search(closing.rpartition(MARK)[2])):
             raise UserError("The chat template ends a reply with no special token to stop at.")
         self._end_text = end[0]
+
+    def _require_same_ids_as_transformers(self) -> None:
+        """We tokenise a prompt piece by piece, which not every tokenizer need allow."""
+        text = self._render(_TOKENIZER_PROBE, [])
+        ours: list[int] = []
+        self._tokens.extend(ours, text)
+        theirs = self.tokenizer.encode(text, add_special_tokens=False)
+        if ours != theirs:
+            at = shared_length(ours, theirs)
+            ours_there, theirs_there = (
+                self.tokenizer.convert_ids_to_tokens(ids[at : at + 3]) for ids in (ours, theirs)
+            )
+            raise UserError(
+                f"The tokenizer of {self.tokenizer.name_or_path or 'the model'} is not supported: "
+                f"a sample prompt would have the tokens {ours_there} where transformers gives "
+                f"{theirs_there}."
+            )
 
     def _prompt_end(self, asked: Sequence[Message]) -> str:
         """A prompt that ends as that of `asked` does."""
@@ -202,8 +231,10 @@ def _escaped(message: Message, tokens: re.Pattern[str]) -> Message:
     """Arguments are escaped as values, since their JSON can spell a token in other characters."""
     escaped = escape(message, tokens)
     for call in escaped.get("tool_calls", ()):
-        arguments = escape(call_arguments(call) or {}, tokens)
-        call["function"] = tool_call(call["function"]["name"], arguments)["function"]
+        name = call["function"]["name"]
+        if (arguments := call_arguments(call)) is None:
+            raise UserError(f"The arguments of a call to {name[:80]} are not a JSON object.")
+        call["function"] = tool_call(name, escape(arguments, tokens))["function"]
     return escaped
 
 

@@ -9,12 +9,14 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from mtrl_jax.chat.conversation import with_one_system_message
 from mtrl_jax.chat.messages import call_arguments, tool_call
 from mtrl_jax.chat.replies.base import ReplyFormat
 from mtrl_jax.chat.replies.gemma import Gemma4
 from mtrl_jax.chat.replies.harmony import Harmony
 from mtrl_jax.chat.replies.json_calls import GraniteList, Hermes, LlamaJson
 from mtrl_jax.chat.replies.xml_calls import XmlCalls
+from mtrl_jax.chat.schemas import field_names, has_definitions, without_references
 from mtrl_jax.chat.template_kwargs import refuse_unread
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Message, ToolSchema
@@ -54,17 +56,29 @@ class Template:
                 "it was trained with in its folder, as chat_template.jinja."
             )
         source = tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else None
-        tokenizer.chat_template = self._source = source or PLAIN_TEMPLATE
+        tokenizer.chat_template = self.source = source or PLAIN_TEMPLATE
         self.format: ReplyFormat = FORMATS[0]
         self._writes_calls, self._fault = True, ""
+        self._joins_system_messages = self._expands_references = False
+        self._dropped_names: set[str] = set()
         has_format = self._probe_format(as_in_format_1)
-        self.knows_tools = has_format and not self._source.startswith(TOOLS_PREAMBLE)
+        self.knows_tools = has_format and not self.source.startswith(TOOLS_PREAMBLE)
         """Whether the template came with tools, rather than got them from us."""
         if not has_format and not self._fault:
-            tokenizer.chat_template = TOOLS_PREAMBLE + self._source
+            tokenizer.chat_template = TOOLS_PREAMBLE + self.source
+        self._joins_system_messages = not self._shows_later_system_messages()
+        if has_format:
+            self._probe_schemas()
+
+    @property
+    def markup(self) -> str:
+        """Text that holds each tag of the template and of the replies."""
+        reply = self.format
+        tags = reply.thought_start, reply.thought_end, reply.marker, *reply.ends, *reply.tokens
+        return " ".join([self._tokenizer.chat_template, *tags])
 
     def check_kwargs(self, kwargs: Mapping[str, Any]) -> None:
-        refuse_unread(kwargs, self._source, self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
+        refuse_unread(kwargs, self.source, self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
 
     def render(
         self,
@@ -75,6 +89,15 @@ class Template:
     ) -> str:
         if tools and self._fault:
             raise UserError(f"The chat template of {self._name} {self._fault}")
+        if self._joins_system_messages:
+            messages = with_one_system_message(messages)
+        if self._dropped_names and (names := self._dropped_names & field_names(tools)):
+            raise UserError(
+                f"The chat template of {self._name} drops a tool's argument that is named "
+                f"'{min(names)}'. Rename it, or use a later revision of the template."
+            )
+        if self._expands_references:
+            tools = [without_references(tool) if has_definitions(tool) else tool for tool in tools]
         messages, tools = self.format.for_template(messages, tools)
         try:
             return self._tokenizer.apply_chat_template(
@@ -100,6 +123,27 @@ class Template:
         ]
         return message | {"tool_calls": parsed}
 
+    def _shows_later_system_messages(self) -> bool:
+        roles = ("system", "system", "user", "assistant", "system", "user")
+        messages = [{"role": role, "content": f"probe-{n}"} for n, role in enumerate(roles)]
+        try:
+            text = self.render(messages, [], {})
+        except UserError:
+            return False
+        return all(message["content"] in text for message in messages)
+
+    def _probe_schemas(self) -> None:
+        """The first templates of Qwen3-Coder drop definitions, and those of Gemma 4 some names."""
+        names = ("type", "description", "properties", "required", "nullable")
+        properties = {name: {"type": "string", "description": f"probe:{name}"} for name in names}
+        properties["defined"] = {"$ref": "#/$defs/Defined"}
+        definitions = {"Defined": {"type": "string", "description": "probe:definition"}}
+        parameters = {"type": "object", "properties": properties, "$defs": definitions}
+        tool = {"type": "function", "function": _FUNCTION | {"parameters": parameters}}
+        text = self.render(PROBE[:1], [tool], {})
+        self._expands_references = "probe:definition" not in text
+        self._dropped_names = {name for name in names if f"probe:{name}" not in text}
+
     def _probe_format(self, as_in_format_1: bool) -> bool:
         """False if the template knows no tools, or has a fault that rules them out."""
         text = ""
@@ -119,7 +163,7 @@ class Template:
         if as_in_format_1 or "probe" not in text.replace("probe-result", ""):
             return False
         for candidate in JSON_FORMATS:  # a template may describe its calls, and write none
-            if is_whole and "probe_argument" not in text and candidate.marker in self._source:
+            if is_whole and "probe_argument" not in text and candidate.marker in self.source:
                 self.format, self._writes_calls = candidate, False
                 return True
         at = max(text.rfind("probe_argument"), 0) or text.index("probe")

@@ -70,7 +70,7 @@ class ReplyFormat(ABC):
         return message | {"reasoning_content": reasoning}
 
     def is_misplaced(self, message: Message) -> bool:
-        """Whether the template would make of this reply a prompt that no reply can follow."""
+        """Whether the template would drop or move a part of this reply, so that we write it."""
         return False
 
     def for_template(

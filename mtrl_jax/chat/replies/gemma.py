@@ -8,6 +8,8 @@ from typing import Any
 
 from mtrl_jax.chat.messages import call_arguments, invalid_call, tool_call
 from mtrl_jax.chat.replies.base import DECODER, Call, ReplyFormat, Stops
+from mtrl_jax.chat.schemas import Place, Schema, printable_tool
+from mtrl_jax.errors import UserError
 from mtrl_jax.records import Message, ToolSchema
 
 CHANNEL, LABEL, QUOTE = "<|channel>", "thought", '<|"|>'
@@ -75,14 +77,29 @@ class Gemma4(ReplyFormat):
     ) -> tuple[Sequence[Message], Sequence[ToolSchema]]:
         """A result names its tool. Where no id tells the template which, the order does."""
         named = []
+        calls: Sequence[Call] = ()
         names: Iterator[str] = iter(())
         for message in messages:
-            if message["role"] == "tool":
+            if message["role"] != "tool":
+                calls = message.get("tool_calls", ())
+                names = (call["function"]["name"] for call in calls)
+            elif calls:
                 message = message | {"name": next(names, "unknown")}
             else:
-                names = (call["function"]["name"] for call in message.get("tool_calls", ()))
+                raise UserError(
+                    "A tool message follows no tool call, and this model's chat template would "
+                    "drop it."
+                )
             named.append(message)
-        return named, tools
+        return named, [printable_tool(tool, _printed_keywords) for tool in tools]
+
+
+def _printed_keywords(schema: Schema, place: Place) -> set[str]:
+    """Those that the template's declarations show."""
+    if place == "item":
+        return set(schema)
+    by_type = {"string": {"enum"}, "array": {"items"}, "object": {"properties", "required"}}
+    return {"type", "description", "nullable"} | by_type.get(str(schema.get("type")), set())
 
 
 def _read_call(written: str) -> Call:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from mtrl_jax.chat.messages import call_arguments, invalid_call, tool_call
 from mtrl_jax.chat.replies.base import DECODER, Call, ReplyFormat, Stops
+from mtrl_jax.chat.schemas import Place, Schema, printable_tool
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Message, ToolSchema
 
@@ -78,13 +79,26 @@ class Harmony(ReplyFormat):
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema]
     ) -> tuple[Sequence[Message], Sequence[ToolSchema]]:
-        # The template fails on a tool without a description.
-        described = [
-            tool | {"function": own | {"description": own.get("description") or ""}}
-            for tool in tools
-            for own in [tool["function"]]
-        ]
-        return list(map(_with_thinking, messages)), described
+        tools = [printable_tool(tool, _printed_keywords) for tool in tools]
+        return list(map(_with_thinking, messages)), tools
+
+
+def _printed_keywords(schema: Schema, place: Place) -> set[str]:
+    """Those that the template's TypeScript shows."""
+    kind, keywords = schema.get("type"), {"type"}
+    if place == "item":  # it writes `any[]` for all but the shortest
+        return keywords
+    if kind == "string":
+        keywords.add("enum" if schema.get("enum") else "nullable")
+    elif kind == "array":
+        keywords |= {"items", "nullable"}
+    elif kind == "object":
+        keywords |= {"properties", "required"}
+    if place == "argument":
+        keywords.add("description")
+        if "enum" not in keywords or isinstance(schema.get("default"), str):  # or it fails
+            keywords.add("default")
+    return keywords
 
 
 def _messages(text: str) -> Iterator[tuple[str, str, str]]:

@@ -97,7 +97,12 @@ class LlamaJson(JsonCalls):
         return text[: start.start()].rstrip(), calls
 
     def write(self, content: str, calls: Sequence[Call]) -> str:
-        return "; ".join(_dump(call, "parameters") for call in calls) or content
+        written = "; ".join(_dump(call, "parameters") for call in calls)
+        return f"{content}\n{written}" if content.strip() and calls else written or content
+
+    def is_misplaced(self, message: Message) -> bool:
+        """The template drops text beside a call."""
+        return "tool_calls" in message and bool(message["content"].strip())
 
     def settled(self, text: str) -> str:
         line = re.search(r"^[ \t]*[`\[{]", text, re.M)
