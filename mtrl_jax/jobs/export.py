@@ -13,8 +13,9 @@ def export(
 ) -> Path:
     """Write a PEFT adapter; or a whole model, with `merge` or for a run without LoRA."""
     out = unused_folder(out)
-    # Merging into bfloat16 weights would round most of a small update away.
-    source = PolicySource.open(None, run, checkpoint, {"compute_dtype": "float32"})
+    # How weights are rounded follows the precision of training, and not that of this machine.
+    dtype = RunFolder(run).notes().get("compute_dtype")
+    source = PolicySource.open(None, run, checkpoint, {"compute_dtype": dtype} if dtype else {})
     policy = source.load(only_to_save=True)
     Display().say(f"Exporting {source.title}.")
     rows = [row for row in RunFolder(run).metrics() if 0 < row["step"] <= source.step]

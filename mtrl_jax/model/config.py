@@ -19,7 +19,7 @@ from mtrl_jax.model.families import (
 from mtrl_jax.model.rope import Rope, read_rope
 
 NEEDS_FLOAT32 = "mtrl_jax_needs_float32"
-"""An export's key in config.json: rounding its weights to bfloat16 would undo part of training."""
+"""A key in an export's config.json: only in float32 are its weights those that were trained."""
 _KEYS_OF_A_LAYER = {"type", "head_dim", "num_key_value_heads", "rope_scaling", "keys_are_values"}
 
 

@@ -19,10 +19,12 @@ from mtrl_jax.model.config import ModelConfig, read_config
 from mtrl_jax.model.families import ATTENTION, FUSED_MLP, MLP, RECURRENT_INPUTS
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.precision import storage_dtype
-from mtrl_jax.model.tensor_files import NamedTensors, Readers, open_tensors, save_tensors
+from mtrl_jax.model.tensor_files import NamedTensors, StoredTensor, open_tensors, save_tensors
 from mtrl_jax.model.transformer import Weights, initial_weights
 
 WeightPath = tuple[str, ...]
+MODELOPT_CONFIG = "hf_quant_config.json"
+"""Where NVIDIA's checkpoints say that they are quantised."""
 READERS = 8
 """So many layers' tensors are read, unpacked and transposed at once."""
 
@@ -37,6 +39,11 @@ _NAMES = {
 _MATRICES = ATTENTION | MLP | FUSED_MLP | RECURRENT_INPUTS | {"out_proj"}
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 _EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up|down)_proj")
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_IN_TEXT_MODEL = re.compile(
+    r"(model|lm_head)\.(?!visual|vision|audio|embed_vision|embed_audio|multi_modal|.*\.inv_freq$)"
+)
+"""Not other modalities, other heads such as `mtp`, or RoPE's frequencies, which are computed."""
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
@@ -46,38 +53,81 @@ class Checkpoint:
 
     folder: Path
     config: ModelConfig
-    readers: Readers
+    tensors: dict[str, StoredTensor]
+
+    def stored_names(self, name: str) -> list[str]:
+        """The tensors that hold `name`: itself, MXFP4's two, or those of each expert."""
+        experts = _EXPERTS.fullmatch(name)
+        if not (experts and self.config.experts) or name in self.tensors:
+            return [name]
+        if f"{name}_blocks" in self.tensors:
+            return [f"{name}_blocks", f"{name}_scales"]
+        return [part for parts in _one_by_one(experts, self.config.experts.count) for part in parts]
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        experts = _EXPERTS.fullmatch(name)
-        if experts and f"{name}_blocks" in self.readers:
-            tensor = unpack_mxfp4(self._stored(f"{name}_blocks"), self._stored(f"{name}_scales"))
-        elif experts and name not in self.readers:
-            parts = _one_by_one(experts, shape[0])
-            tensor = np.stack([np.concatenate(list(map(self._stored, own))) for own in parts])
+        names = self.stored_names(name)
+        parts = [self.stored(part).read() for part in names]
+        if names == [name]:
+            is_transposed = _EXPERTS.fullmatch(name) and _is_transposed(self.config)
+            tensor = parts[0].swapaxes(1, 2) if is_transposed else parts[0]
+        elif names[0].endswith("_blocks"):
+            tensor = unpack_mxfp4(*parts)
         else:
-            tensor = self._stored(name)
-            tensor = tensor.swapaxes(1, 2) if experts and _is_transposed(self.config) else tensor
+            tensor = np.concatenate(parts).reshape(shape[0], -1, parts[0].shape[-1])
         if tensor.shape != shape:
             raise UserError(
                 f"{self.folder}: {name} is {tensor.shape}; config.json implies {shape}."
             )
         return tensor
 
-    def _stored(self, name: str) -> np.ndarray:
-        if name not in self.readers:
+    def stored(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
             raise UserError(f"The weights in {self.folder} have no tensor {name}.")
-        return self.readers[name]()
+        tensor = self.tensors[name]
+        if tensor.dtype not in _FLOATS and not name.endswith(("_blocks", "_scales")):
+            raise UserError(
+                f"{self.folder}: a quantised model is not supported, and {name} is {tensor.dtype}."
+            )
+        return tensor
+
+    def used_tensors(self) -> dict[str, StoredTensor]:
+        """All that the model is loaded from."""
+        return {
+            part: self.stored(part)
+            for path in param_shapes(self.config, frozen=False)
+            for name, _ in tensors_at(self.config, path)
+            for part in self.stored_names(name)
+        }
+
+    def refuse_unused_tensors(self) -> None:
+        """With them, the checkpoint is another model than the one that we would load from it."""
+        used = self.used_tensors()
+        for name in sorted(self.tensors):
+            if name in used or not _IN_TEXT_MODEL.match(name):
+                continue
+            if name != "lm_head.weight":
+                raise UserError(
+                    f"{self.folder}: the weights have the tensor {self.tensors[name].name}, which "
+                    "the model that config.json describes would ignore."
+                )
+            embedding = used["model.embed_tokens.weight"].read()
+            if not np.array_equal(self.stored(name).read(), embedding):
+                raise UserError(
+                    f"{self.folder}: config.json ties lm_head to the embedding, but the weights "
+                    "have another lm_head.weight. Set tie_word_embeddings to false there."
+                )
 
 
 @contextmanager
 def open_checkpoint(folder: Path, config: ModelConfig) -> Iterator[Checkpoint]:
-    with open_tensors(folder) as readers:
-        of_text = {name.replace("language_model.", "", 1): read for name, read in readers.items()}
-        yield Checkpoint(folder, config, of_text)
+    with open_tensors(folder) as tensors:
+        renamed = {name.replace("language_model.", "", 1): tensors[name] for name in tensors}
+        yield Checkpoint(folder, config, renamed)
 
 
 def load_config(folder: Path) -> ModelConfig:
+    if (folder / MODELOPT_CONFIG).exists():
+        raise UserError(f"{folder / MODELOPT_CONFIG}: a quantised model is not supported.")
     config = read_json_object(folder / "config.json")
     try:
         return read_config(config)
@@ -109,6 +159,7 @@ def load_params(
         values[layer] = checkpoint.read(name, values[layer].shape)
 
     with open_checkpoint(folder, config) as checkpoint, ThreadPoolExecutor(READERS) as pool:
+        checkpoint.refuse_unused_tensors()
         for path, shape in param_shapes(config, frozen).items():
             values = np.empty(
                 shape.shape, jnp.bfloat16 if shape.dtype.itemsize == 2 else np.float32
@@ -128,8 +179,8 @@ def save_params(folder: Path, config: ModelConfig, tensors: NamedTensors) -> Non
             elif _is_transposed(config):
                 yield name, tensor.swapaxes(1, 2)
             else:
-                for names, own in zip(_one_by_one(experts, len(tensor)), tensor, strict=True):
-                    yield from zip(names, np.split(own, len(names)), strict=True)
+                for names, expert in zip(_one_by_one(experts, len(tensor)), tensor, strict=True):
+                    yield from zip(names, np.split(expert, len(names)), strict=True)
 
     save_tensors(folder, as_published())
 
@@ -145,9 +196,9 @@ def tensors_at(config: ModelConfig, path: WeightPath) -> list[tuple[str, tuple[i
     """The checkpoint's names for one of our arrays, each with its index in that array."""
     for stack in config.stacks:
         if path[: len(stack.path)] == stack.path:
-            module, *leaf = own = path[len(stack.path) :]
+            module, *leaf = in_layer = path[len(stack.path) :]
             names = {**_NAMES, **config.family.names}
-            name = names.get(".".join(own)) or ".".join([names.get(module, module), *leaf])
+            name = names.get(".".join(in_layer)) or ".".join([names.get(module, module), *leaf])
             return [(f"model.layers.{n}.{name}", (i,)) for i, n in enumerate(stack.layers)]
     return [("lm_head.weight" if path[0] == "lm_head" else f"model.{path[0]}.weight", ())]
 

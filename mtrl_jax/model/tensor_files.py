@@ -1,10 +1,12 @@
 """Named tensors in a folder's safetensors files, read and written one at a time."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,8 +18,31 @@ from mtrl_jax.io.files import read_json_object
 WHOLE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 << 30
 
-Readers = dict[str, Callable[[], np.ndarray]]
 NamedTensors = Iterable[tuple[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Any
+    name: str
+
+    @property
+    def dtype(self) -> str:
+        """As safetensors names it, such as BF16."""
+        return self.file.get_slice(self.name).get_dtype()
+
+    def read(self) -> np.ndarray:
+        return self.file.get_tensor(self.name)
+
+    def sample(self) -> np.ndarray:
+        """Its first, middle and last row, in float32. Nothing else is read from the file."""
+        lazy = self.file.get_slice(self.name)
+        leading = lazy.get_shape()[:-1]
+        if not leading:
+            return self.read().astype(np.float32)
+        count = math.prod(leading)
+        rows = [np.unravel_index(row, leading) for row in (0, count // 2, count - 1)]
+        return np.stack([lazy[tuple(map(int, row))] for row in rows]).astype(np.float32)
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -27,20 +52,21 @@ def shard_names(folder: Path) -> list[str]:
 
 
 @contextmanager
-def open_tensors(folder: Path) -> Iterator[Readers]:
-    readers: Readers = {}
+def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
+    tensors: dict[str, StoredTensor] = {}
     with ExitStack() as stack:
         for shard in shard_names(folder):
             try:
                 file = stack.enter_context(safe_open(folder / shard, framework="numpy"))
             except (OSError, SafetensorError) as error:
                 raise UserError(f"Cannot read the weights {folder / shard}: {error}") from error
-            readers |= {name: partial(file.get_tensor, name) for name in list(file.keys())}
-        yield readers
+            tensors |= {name: StoredTensor(file, name) for name in list(file.keys())}
+        yield tensors
 
 
 def save_file_of(tensors: NamedTensors, path: Path) -> None:
-    save_file({name: np.ascontiguousarray(own) for name, own in tensors}, path, {"format": "pt"})
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors}
+    save_file(contiguous, path, {"format": "pt"})
     # safetensors lets only the owner read, which would lock out a server under another user.
     path.chmod(path.parent.stat().st_mode & 0o666)
 

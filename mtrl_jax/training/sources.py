@@ -1,12 +1,13 @@
 """Where a policy comes from."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mtrl_jax.errors import UserError
+from mtrl_jax.model.identity import changed_parts, describe_base
 from mtrl_jax.model.loading import Model
 from mtrl_jax.recipe import SCRATCH, Recipe
 from mtrl_jax.runs.best import best_step
@@ -62,7 +63,9 @@ class PolicySource:
                 raise UserError(f"{folder.path} was trained with {key}={getattr(saved, key)}.")
         if recipe.answer_format == "auto":
             recipe = recipe.updated(answer_format=saved.answer_format)
-        return cls(folder.path.name, recipe, open_model(recipe, folder), folder, steps)
+        opened = _open_base(recipe, folder)
+        _require_same_base(folder, describe_base(opened))
+        return cls(folder.path.name, recipe, opened, folder, steps)
 
     @classmethod
     def at(
@@ -100,8 +103,28 @@ class PolicySource:
 
 
 def open_model(recipe: Recipe, run: RunFolder) -> Model:
-    own_folder = run.base if recipe.model_name_or_path == SCRATCH else None
-    return Model.open(recipe, own_folder, run.began_in_format_1)
+    """The base model of a run that starts or resumes. The run records which one it is."""
+    model = _open_base(recipe, run)
+    base = describe_base(model)
+    _require_same_base(run, base)
+    if recipe.warm_start_from and not Checkpoints(run.path).steps():
+        _require_same_base(RunFolder(recipe.warm_start_from), base)
+    run.note(base_model=base, compute_dtype=model.config.dtype)
+    return model
+
+
+def _open_base(recipe: Recipe, run: RunFolder) -> Model:
+    folder = run.base if recipe.model_name_or_path == SCRATCH else None
+    return Model.open(recipe, folder, run.began_in_format_1)
+
+
+def _require_same_base(run: RunFolder, base: Mapping[str, Any]) -> None:
+    recorded = run.notes().get("base_model")
+    if recorded and (changed := changed_parts(recorded, base)):
+        raise UserError(
+            f"{run.path} was trained on another base model than the one in {base['folder']}, which "
+            f"differs in its {' and '.join(changed)}. Restore the original files."
+        )
 
 
 def settle_answer_format(recipe: Recipe, model: Model | None) -> Recipe:

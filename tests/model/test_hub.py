@@ -40,11 +40,12 @@ def mirror(tmp_path):
         server.shutdown()
 
 
-def download(mirror):
+def download(mirror, revision=None):
     """In a process of its own, since the Hub's client reads its settings on import."""
     settings = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_OFFLINE": "0"}
     settings |= {"HF_HOME": os.path.abspath("home"), "HF_HUB_CACHE": os.path.abspath("cache")}
-    code = "from mtrl_jax.model.hub import find_model; print(find_model('owner/model')[0])"
+    code = "from mtrl_jax.model.hub import find_model\n"
+    code += f"print(find_model('owner/model', {revision!r})[0])"
     return subprocess.run(
         [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
     )
@@ -77,3 +78,29 @@ def test_a_cached_folder_without_its_template_gets_it(mirror):
     template.unlink()
     download(mirror)
     assert template.exists()
+
+
+def test_a_cached_folder_without_its_generation_config_gets_it(mirror):
+    write_reference_model(mirror.folder, "llama", 1)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (mirror.folder / name).write_text(name)
+    folder = Path(download(mirror).stdout.strip())
+    (mirror.folder / "generation_config.json").write_text("{}")
+
+    mirror.refused = {"generation_config.json"}
+    without = download(mirror)
+    assert Path(without.stdout.strip()) == folder and "no generation_config.json" in without.stderr
+
+    mirror.refused = set()
+    download(mirror)
+    assert (folder / "generation_config.json").exists()
+
+
+def test_a_folder_that_is_named_like_the_owner(mirror):
+    write_reference_model(mirror.folder, "llama", 1)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (mirror.folder / name).write_text(name)
+    Path("owner").mkdir()
+    assert "set model_revision=main" in download(mirror).stderr
+    assert Path(download(mirror, "main").stdout.strip()).name == COMMIT
+    assert Path(download(mirror).stdout.strip()).name == COMMIT
