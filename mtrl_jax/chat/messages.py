@@ -133,9 +133,17 @@ def _is_empty(value: Any) -> bool:
 
 
 def _reasonings(message: Mapping[str, Any]) -> list[str]:
-    fields = [key for key in _REASONING_FIELDS if key in message]
-    fields = fields or [key for key in _REASONING_LISTS if key in message]
-    return ["".join(_texts(message[key], key)) for key in fields]
+    if fields := [key for key in _REASONING_FIELDS if key in message]:
+        return ["".join(_texts(message[key], key)) for key in fields]
+    reasonings = []
+    for key in _REASONING_LISTS:
+        parts = message.get(key, [])
+        if isinstance(parts, list):  # the rest are signatures, which only their provider can read
+            parts = [
+                p for p in parts if not isinstance(p, Mapping) or p.keys() & _KEYS_OF_REASONING
+            ]
+        reasonings.append("".join(_texts(parts, key)))
+    return reasonings
 
 
 def _joined(texts: Sequence[str]) -> str:
