@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mtrl_jax.chat.messages import clean_messages
+from mtrl_jax.chat.messages import clean_reply
 from mtrl_jax.chat.replies.gemma import Gemma4
 from mtrl_jax.chat.replies.harmony import Harmony
 from mtrl_jax.chat.replies.json_calls import Hermes
@@ -12,9 +12,8 @@ from mtrl_jax.records import Message
 
 def read_reply(message: Mapping[str, Any]) -> Message:
     """A completion's message, with its reasoning in `reasoning_content` and nowhere else."""
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    (reply,) = clean_messages([{**message, "role": "assistant", "reasoning_content": reasoning}])
-    if reasoning:
+    reply = clean_reply(message)
+    if "reasoning_content" in reply:
         return reply
     # A server without a reasoning parser sends the text as the model wrote it.
     reasoning, reply["content"] = _split(reply["content"])

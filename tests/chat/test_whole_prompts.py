@@ -12,8 +12,9 @@ from tokenizers import AddedToken, normalizers
 from transformers import LlamaTokenizer
 
 from mtrl_jax import UserError
+from mtrl_jax.chat.endpoint_reply import read_reply
 from mtrl_jax.chat.format import ChatFormat
-from mtrl_jax.chat.messages import clean_messages, clean_reply, tool_call
+from mtrl_jax.chat.messages import clean_messages, tool_call
 from mtrl_jax.envs.tools import as_tool
 from mtrl_jax.training.scratch import TEMPLATE
 
@@ -180,7 +181,7 @@ def test_results_follow_the_order_of_their_calls(name):
 def test_a_replys_fields_are_read_under_their_usual_names(given, cleaned):
     expected = said("assistant", "") | cleaned
     assert clean_messages([{"role": "assistant"} | given]) == [expected]
-    assert clean_reply(given | {"field_of_a_provider": 1}) == expected
+    assert read_reply(given | {"field_of_a_provider": 1}) == expected
 
 
 @pytest.mark.parametrize(
