@@ -74,7 +74,7 @@ def outcome(episode):
 
 
 def constant_success(env):
-    tasks = load_environment(env).split()["test"][:TEST_TASKS]
+    tasks = load_environment(env).split(method="rank")["test"][:TEST_TASKS]
     return max(Counter(str(task.labels) for task in tasks).values()) / len(tasks)
 
 
@@ -83,7 +83,8 @@ def measure_run(study, label, keys):
 
     def trained(folder):
         # Test tasks are scored below, so validation would only take time.
-        run = study.train(folder, "demo", **{"max_eval_tasks": 1, "save_every": 1} | own)
+        shared = {"max_eval_tasks": 1, "save_every": 1, "split_method": "rank"}
+        run = study.train(folder, "demo", **shared | own)
         update_kl = [row["training/update_kl"] for row in run.metrics[1:]]
         return training_record(run, lambda: score(study, folder, "last")) | {"update_kl": update_kl}
 

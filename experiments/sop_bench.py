@@ -97,6 +97,7 @@ V1, V2, SERVICE = "referral_abuse_detection_v1", "referral_abuse_detection_v2", 
 TRAFFIC = "traffic_spoofing_detection"
 SETTINGS = {
     "test_fraction": 0.3,
+    "split_method": "rank",
     "group_size": 8,
     "max_update_kl": 0.03,
     "learning_rate": 1e-4,
@@ -153,7 +154,7 @@ def scores(study, run, step):
 
 def without_model(env, replay_file):
     splits = load_environment(env, replay_file=replay_file).split(
-        test_fraction=SETTINGS["test_fraction"]
+        test_fraction=SETTINGS["test_fraction"], method=SETTINGS["split_method"]
     )
     answers = Counter(str(task.labels) for task in splits["test"])
     return {

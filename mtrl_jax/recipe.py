@@ -17,15 +17,16 @@ from mtrl_jax.records import Sampling
 from mtrl_jax.redaction import hide_credentials, hide_secret_fields, hide_secrets
 
 FORMAT_VERSION = 3
-"""Version 2 lacks some keys, such as `draft_tokens`, which take their defaults."""
-VERSION_1_DEFAULTS = {
+"""Version 2 lacks `draft_tokens`, `kernels` and `split_method`."""
+VERSION_2_DEFAULTS = {"split_method": "rank"}
+VERSION_1_DEFAULTS = VERSION_2_DEFAULTS | {
     "answer_format": "tags",
     "task_order": "shuffled",
     "rollout_max_concurrency": 96,
     "max_update_kl": 0.0,
     "max_steps_without_signal": 0,
 }
-"""Where they differ from today's, so that a recipe of format 1 runs as it did."""
+"""Where they differ from today's, so that a recipe of that format runs as it did."""
 BUILT_IN = {path.stem: path for path in (Path(__file__).parent / "recipes").glob("*.yaml")}
 SCRATCH = "scratch"
 """The `model_name_or_path` of a small new model."""
@@ -149,7 +150,7 @@ def _validate(keys: dict[str, Any], where: str) -> Recipe:
     if version == 1:
         keys = VERSION_1_DEFAULTS | keys
     if version in (1, 2):
-        keys = keys | {"format_version": FORMAT_VERSION}
+        keys = VERSION_2_DEFAULTS | keys | {"format_version": FORMAT_VERSION}
     for key, value in keys.items():
         if key not in Recipe.model_fields:
             raise UserError(f"{where}Unknown key '{key}'. {suggest(key, Recipe.model_fields)}")

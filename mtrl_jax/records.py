@@ -240,6 +240,8 @@ class Episode:
     """The built-in agent's `Tool`s by name, while the reward and score are computed."""
     reminded_turns: Sequence[int] = ()
     """The turns that drew a reminder to submit."""
+    lacks_score: bool = False
+    """Whether its environment has a scorer, and this attempt never tested the policy."""
 
     @property
     def messages(self) -> list[Message]:

@@ -94,6 +94,7 @@ class TaskSettings(Settings):
     warm_start_tool_order: Annotated[Names, START, OF_TASKS] = []
     task_order: Annotated[Literal["stratified", "shuffled"], START] = "stratified"
     split_seed: Annotated[NonNegativeInt, START] = 0
+    split_method: Annotated[Literal["hash", "rank"], START] = "hash"
     val_fraction: Annotated[Share, START] = 0.15
     test_fraction: Annotated[Share, START] = 0.15
     has_training_permission: bool = False

@@ -62,7 +62,10 @@ def milestones(rewards: Array, token_counts: Array, *, gamma: float) -> Array:
     reached = rewards.cumsum(-1)
     furthest = jnp.where(present, reached.max(-1), -jnp.inf)
     as_far = _reaches(furthest, reached[..., None]).sum(-1)
-    is_flat = (rewards == rewards[present.argmax()]).all(where=present[:, None])
+    totals = jnp.where(present, rewards.sum(-1), -jnp.inf)
+    is_flat = (_reaches(totals, totals.max()) & _reaches(furthest, furthest.max())).all(
+        where=present
+    )
     return _returns(jnp.where((rewards > 0) & ~is_flat, present.sum() / as_far, 0.0), gamma)
 
 

@@ -91,6 +91,8 @@ def gspo(
 
 _BUILT_IN: list[Loss] = [importance_sampling, ppo, cispo, gspo, cross_entropy]
 LOSSES = {loss.__name__: loss for loss in _BUILT_IN}
+NEED_ADVANTAGE: list[Loss] = [importance_sampling, ppo, cispo]
+"""Their gradient is 0 wherever the advantage is, so such episodes need not be computed."""
 
 
 def find_loss(loss_fn: str | Loss) -> Loss:

@@ -4,12 +4,13 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from numbers import Real
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from mtrl_jax.algorithms.losses import (
+    LOSSES,
+    NEED_ADVANTAGE,
     Loss,
     clip_bounds,
     find_loss,
@@ -57,13 +58,9 @@ class Objective:
     def _bounds(self) -> dict[str, float]:
         return clip_bounds(find_loss(self.loss_fn), self.clip_low, self.clip_high)
 
-    @cached_property
-    def _teaches_without_advantage(self) -> bool:
-        def total(logprobs: Array) -> Array:
-            others = -jnp.ones_like(logprobs), jnp.zeros_like(logprobs)
-            return token_losses(self.loss_fn, logprobs, *others, **self._bounds).sum()
-
-        return bool(jax.grad(total)(np.linspace(-4, 0, 17, dtype=np.float32)).any())
+    @property
+    def is_users_batch_loss(self) -> bool:
+        return self.is_of_batch and self.loss_fn not in LOSSES.values()
 
     def __call__(self, tokens: Tokens) -> tuple[Array, dict[str, Array]]:
         """The loss, and metrics: `clip_frac`, `logprob_gap`, and a batch loss's own."""
@@ -98,22 +95,18 @@ class Objective:
             loss -= self.exploration_coef * total(paid)
         return loss, metrics
 
-    def reads(self, field: str, tokens: Tokens) -> bool:
+    def reads(self, field: str) -> bool:
         """Whether it uses `entropies`, `old_logprobs` or `reference_logprobs`, which cost time."""
-        if not self.is_of_batch:
-            uses = {
-                "entropies": self.entropy_coef or self.exploration_coef,
-                "reference_logprobs": self.kl_coef,
-            }
-            return bool(uses.get(field))
-        traced = jax.make_jaxpr(lambda values, rest: self(rest.replace(**{field: values})))
-        program = traced(getattr(tokens, field), tokens).jaxpr
-        used = (variable for equation in program.eqns for variable in equation.invars)
-        return any(variable is program.invars[0] for variable in used)
+        uses = {
+            "entropies": self.entropy_coef or self.exploration_coef,
+            "old_logprobs": self.is_of_batch,
+            "reference_logprobs": self.kl_coef,
+        }
+        return bool(uses[field]) or self.is_users_batch_loss
 
     def can_teach(self, tokens: Tokens) -> np.ndarray:
         """[tokens]: where it can have a gradient. The rest need not be computed."""
-        if self.is_of_batch or self.kl_coef or self.entropy_coef or self._teaches_without_advantage:
+        if self.loss_fn not in NEED_ADVANTAGE or self.kl_coef or self.entropy_coef:
             return np.ones(len(tokens.advantages), bool)
         return (tokens.advantages != 0) | (tokens.explored * self.exploration_coef != 0)
 

@@ -5,13 +5,15 @@ Curves are noisy, so a trend counts only when it is large against the noise betw
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from functools import cached_property
+from itertools import islice, takewhile
 
 import numpy as np
 
 from mtrl_jax.diagnostics import stuck
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding, Group, Metrics
+from mtrl_jax.runs.success import Success
 
 WINDOW = 5
 """Steps that make "at the start" and "lately"."""
@@ -27,7 +29,28 @@ class History:
     rows: Sequence[Metrics]
 
     def series(self, name: str) -> np.ndarray:
-        return np.array([row[name] for row in self.rows if row.get(name) is not None], float)
+        if name not in self._columns:
+            self._columns[name] = np.array([row.get(name) for row in self._all_rows], float)
+        values = self._columns[name][: len(self.rows)]
+        return values[~np.isnan(values)]
+
+    def until(self, end: int) -> "History":
+        """Of the first rows. It shares their columns, so that going through a run is quick."""
+        earlier = History(self.recipe, self.rows[:end])
+        vars(earlier).update(_all_rows=self._all_rows, _columns=self._columns)
+        return earlier
+
+    @cached_property
+    def _all_rows(self) -> Sequence[Metrics]:
+        return self.rows
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {}
+
+    @property
+    def held_out(self) -> list[Success]:
+        return [success for row in self.rows if (success := Success.held_out(row))]
 
     def lately(self, name: str) -> float:
         values = self.series(name)[-WINDOW:]
@@ -52,7 +75,10 @@ class History:
         """By the independent score when there is one, and else by the reward."""
         training = self.series("rollout/success_rate")[-WINDOW:]
         could_be_luck = len(training) and self.lately("val/reward/num_prompts") < ENOUGH_GROUPS
-        latest = [training] if could_be_luck else [training, self.fresh("val/success_rate")]
+        held_out = [
+            success.at_worst for success in replace(self, rows=self.rows[-WINDOW:]).held_out
+        ]
+        latest = [training] if could_be_luck else [training, np.array(held_out[-1:])]
         if any(map(len, latest)):
             return any(len(rates) and rates.mean() >= NEAR_CEILING for rates in latest)
         shortfall = self.recipe.success_threshold - self.lately("rollout/reward/mean")
@@ -208,7 +234,10 @@ def collapse(run: History) -> Iterator[Finding]:
     entropy, reward = run.series("training/entropy"), run.series("rollout/reward/mean")
     # Entropy also falls in the very steps that solve a task.
     solved = run.solved or replace(run, rows=run.rows[-3:]).solved
-    if len(entropy) > WINDOW and not solved and entropy[-3:].mean() < entropy[:3].mean() / 10:
+    # Fixed call syntax lowers the mean of every healthy run, while its rollouts still differ.
+    is_alike = not run.series("analysis/batch_valid_ratio")[-3:].any()
+    has_fallen = len(entropy) > WINDOW and entropy[-3:].mean() < entropy[:3].mean() / 10
+    if has_fallen and is_alike and not solved:
         yield Finding(
             "warning",
             "entropy_collapse",
@@ -217,8 +246,8 @@ def collapse(run: History) -> Iterator[Finding]:
             "raise exploration_coef, entropy_coef or kl_coef.",
         )
     if len(reward) > WINDOW:
-        peak = max((reward[i : i + 3] for i in range(len(reward) - 5)), key=np.mean)
-        fall = Change.between(peak, reward[-3:])
+        peak = np.convolve(reward[:-3], np.ones(3), "valid").argmax()
+        fall = Change.between(reward[peak : peak + 3], reward[-3:])
         if -fall.size > max(0.35 * run.reward_scale, 3 * fall.error):
             yield Finding(
                 "error",
@@ -259,10 +288,10 @@ def budgets(run: History) -> Iterator[Finding]:
 
 
 def held_out_fall(run: History) -> Iterator[Finding]:
-    held_out, tasks = run.series("val/success_rate"), run.lately("val/reward/num_prompts")
-    if len(held_out) < 2 or not tasks:
+    if len(held_out := run.held_out) < 2:
         return
-    peak, latest, training = held_out.max(), held_out[-1], run.lately("rollout/success_rate")
+    peak, latest = max(success.at_worst for success in held_out), held_out[-1].at_best
+    tasks, training = held_out[-1].tasks, run.lately("rollout/success_rate")
     # Three standard errors of the difference between two rates.
     noise = 3 * np.sqrt((peak + latest) * (2 - peak - latest) / 2 / tasks)
     if peak - latest > max(0.15, noise):
@@ -318,8 +347,10 @@ def lost_attempts(run: History) -> Iterator[Finding]:
 
 
 def faults(run: History) -> Iterator[Finding]:
-    fresh = [row for row in run.rows if row.get("training/staleness_max") == 0]
-    if (gap := History(run.recipe, fresh).lately("training/logprob_gap")) > 0.05:
+    fresh = (row for row in reversed(run.rows) if row.get("training/staleness_max") == 0)
+    if (
+        gap := History(run.recipe, list(islice(fresh, WINDOW))).lately("training/logprob_gap")
+    ) > 0.05:
         yield Finding(
             "error",
             "logprob_gap",
@@ -332,6 +363,15 @@ def faults(run: History) -> Iterator[Finding]:
             "logprob_gap",
             f"The learner has moved {gap:.2f} in log-prob a token from the policy that sampled. "
             "Lower max_steps_off_policy or learning_rate.",
+        )
+    shares = run.series("training/update_scale")[-WINDOW:]
+    had_gradient = run.series("training/grad_norm")[-WINDOW:] > 0
+    if len(shares) == len(had_gradient) and (dropped := int((had_gradient & (shares == 0)).sum())):
+        yield Finding(
+            "warning",
+            "update_dropped",
+            f"{dropped} recent updates were dropped, since even a small part of each passed "
+            "max_update_kl. Raise that, or lower learning_rate.",
         )
     if skipped := int(run.series("training/update_skipped").sum()):
         message = f"{skipped} updates were not finite and were skipped. Lower learning_rate."
@@ -393,9 +433,12 @@ def diagnose(
     }
     return [
         replace(finding, message=f"{finding.message} {evidence.get(finding.code, '')}".strip())
-        for alarm in ALARMS
-        for finding in alarm(History(recipe, rows))
+        for finding in standing_alarms(History(recipe, rows))
     ]
+
+
+def standing_alarms(run: History) -> list[Finding]:
+    return [finding for alarm in ALARMS for finding in alarm(run)]
 
 
 def blind_spots(rows: Sequence[Metrics]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from mtrl_jax.diagnostics.scorecard import interval
+from mtrl_jax.runs.success import Success
 
 LEVEL = 0.05
 FEWEST_SEEDS = 6
@@ -60,11 +60,9 @@ def _over_seeds(runs: Sequence[Run], measure: str) -> dict[str, Any]:
         "constant_success_rate": runs[0]["constant_success"],
     }
     if measure == "success":
-        # Seeds that happen to agree must not hide how few tasks were played.
-        played = sum(run["tasks"] for run in runs)
-        lows, highs = zip(
-            seed_interval(ends), interval(np.mean(ends) * played, played), strict=True
-        )
+        # Seeds that happen to agree must not hide how few tasks they all played.
+        over_tasks = Success(float(np.mean(ends)), min(run["tasks"] for run in runs))
+        lows, highs = zip(seed_interval(ends), over_tasks.interval, strict=True)
         row |= {"success_rate": float(np.mean(ends)), "success_interval": [min(lows), max(highs)]}
     return row
 

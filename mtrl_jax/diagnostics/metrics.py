@@ -10,6 +10,7 @@ import numpy as np
 from mtrl_jax.algorithms.sequences import count_tokens
 from mtrl_jax.envs.values import canonical
 from mtrl_jax.records import Episode, Group, Metrics, Score, Task
+from mtrl_jax.runs.success import measure_success, rates_by_task, scored_attempts
 from mtrl_jax.settings import LoggingSettings, ValidationSettings
 
 if TYPE_CHECKING:
@@ -59,12 +60,6 @@ def succeeded(settings: ValidationSettings, episode: Episode) -> bool:
     return episode.reward.total >= settings.success_threshold
 
 
-def outcomes(settings: ValidationSettings, episodes: Sequence[Episode]) -> list[bool]:
-    """One for each attempt that tested the policy. Those that were drawn again had failed."""
-    redrawn = sum(episode.retried.count("policy") for episode in episodes)
-    return [succeeded(settings, e) for e in episodes if e.counts] + [False] * redrawn
-
-
 def constant_success(tasks: Sequence[Task]) -> float | None:
     """What the best constant answer to each environment scores on these tasks."""
     if not tasks or not all(task.labels for task in tasks):
@@ -76,13 +71,14 @@ def constant_success(tasks: Sequence[Task]) -> float | None:
 
 
 def success_by_decoding(by_decoding: Mapping[str, Sequence[Group]]) -> Metrics:
-    """A success rate's company. `by_decoding` has the same tasks' groups, greedy and sampled."""
-    tasks = [g[0].task for g in next(iter(by_decoding.values())) if any(e.counts for e in g)]
-    rates = {
-        f"{way}_success_rate": episode_metrics(flatten(groups)).get("success_rate")
-        for way, groups in by_decoding.items()
-    }
-    rates["constant_success_rate"] = constant_success(tasks)
+    """The rates of the same tasks' groups, greedy and sampled, and the majority-class baseline."""
+    tasks = [g[0].task for g in next(iter(by_decoding.values())) if scored_attempts(g)]
+    rates = {"constant_success_rate": constant_success(tasks)}
+    for way, groups in by_decoding.items():
+        if success := measure_success(groups):
+            # Only the first way's missing tasks are reported, so the others' must not flatter.
+            is_first = way == next(iter(by_decoding))
+            rates[f"{way}_success_rate"] = success.rate if is_first else success.at_worst
     return {name: rate for name, rate in rates.items() if rate is not None}
 
 
@@ -121,9 +117,10 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
         for name, value in reward.components.items():
             components[f"reward_components/{name}"].append(value)
     metrics |= {name: mean(values) for name, values in components.items()}
-    if scores := [episode.score for episode in played if episode.score]:
-        scores += [Score(False)] * retried.count("policy")
-        metrics["success_rate"] = mean(score.success for score in scores)
+    if success := measure_success([episodes]):
+        scores = [episode.score for episode in played if episode.score]
+        scores += [Score(False)] * sum(e.retried.count("policy") for e in played if e.score)
+        metrics["success_rate"] = success.rate
         metrics["field_accuracy"] = mean(mean(s.fields.values() or [s.success]) for s in scores)
     return metrics | _per_env(played)
 
@@ -146,6 +143,9 @@ def validation_metrics(settings: ValidationSettings, groups: Sequence[Group]) ->
         "reward/succeeded_rollouts": rewarded,
         "reward/failed_rollouts": len(episodes) - rewarded,
     }
+    if by_task := rates_by_task(groups):
+        metrics["scored_tasks"] = len(by_task)
+        metrics["missing_tasks"] = list(by_task.values()).count(None)
     for name, by_k in pass_rates(passed, settings.pass_k_values).items():
         metrics |= {f"reward/{name}_{k}": rate for k, rate in by_k.items()}
     return metrics

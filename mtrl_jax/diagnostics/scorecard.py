@@ -5,37 +5,34 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from scipy.stats import beta
-
 from mtrl_jax.diagnostics import metrics
 from mtrl_jax.records import Episode, Group
+from mtrl_jax.runs.success import (
+    TaskKey,
+    interval,
+    measure_success,
+    missing_tasks,
+    scored_attempts,
+)
 from mtrl_jax.settings import ValidationSettings
-
-TAIL = 0.025
 
 
 def scorecard(settings: ValidationSettings, groups: Sequence[Group]) -> dict[str, Any]:
     episodes = metrics.flatten(groups)
     judged = [episode for episode in episodes if episode.counts]
     measured, outcomes = metrics.episode_metrics(episodes), _outcomes(settings, groups)
-    rates = [metrics.mean(tried) for tried in outcomes if tried]
     scores = [episode.score for episode in judged if episode.score]
     fields = defaultdict(list)
     for name, right in (item for score in scores for item in score.fields.items()):
         fields[name].append(right)
     passes = metrics.pass_rates(outcomes, settings.pass_k_values)
-    distinct = len({(group[0].task.env, group[0].task.id) for group in groups})
-    share = distinct / len(groups)  # copies of a task add no evidence
+    success = measure_success(groups)
     independent = {
-        "success_rate": metrics.mean(rates),
-        "success_interval": [
-            # A task that an outage kept from being played could have gone either way.
-            interval(sum(rates) * share, distinct)[0],
-            interval((sum(rates) + len(groups) - len(rates)) * share, distinct)[1],
-        ],
+        "success_rate": success and success.rate,
+        "success_interval": success and success.interval,
         "field_accuracy": measured.get("field_accuracy"),
-        "tsr": metrics.mean(rates),
-        "c_tsr": metrics.mean(score.success for score in scores if score.completed),
+        "tsr": success and success.rate,
+        "c_tsr": success and metrics.mean(score.success for score in scores if score.completed),
     }
     return {
         "tasks": len(groups),
@@ -46,7 +43,9 @@ def scorecard(settings: ValidationSettings, groups: Sequence[Group]) -> dict[str
         "scorer_failures": sum(e.blame == "code" and bool(e.reward) for e in episodes),
         "retried_attempts": sum(len(episode.retried) for episode in episodes),
         "first_failure": next((episode.error for episode in episodes if episode.error), None),
-        **(independent if scores else dict.fromkeys(independent)),
+        **independent,
+        "scored_tasks": success.tasks if success else 0,
+        "missing_tasks": missing_tasks(groups),
         "fields": {name: metrics.mean(right) for name, right in fields.items()},
         "completion_rate": measured["completion_rate"],
         "ecr": measured["completion_rate"],
@@ -69,12 +68,8 @@ def compare(
     settings: ValidationSettings, before: Sequence[Group], after: Sequence[Group]
 ) -> dict[str, Any]:
     """The change in success, task by task."""
-    by_task = defaultdict(list)
-    pairs = zip(_outcomes(settings, before), _outcomes(settings, after), after, strict=True)
-    for old, new, (first, *_) in pairs:
-        if old and new:
-            by_task[first.task.env, first.task.id].append(metrics.mean(new) - metrics.mean(old))
-    changes = list(map(metrics.mean, by_task.values()))
+    old, new = (_rates(settings, groups) for groups in (before, after))
+    changes = [new[task] - old[task] for task in new if task in old]
     return {
         "tasks": len(changes),
         "difference": metrics.mean(changes),
@@ -82,17 +77,6 @@ def compare(
         "better": sum(change > 0 for change in changes),
         "worse": sum(change < 0 for change in changes),
     }
-
-
-def interval(successes: float, tasks: int) -> list[float]:
-    """The exact 95% binomial bounds (Clopper and Pearson 1934).
-
-    A task may count as part of a success. That varies less than 0 or 1, so the bounds still hold.
-    """
-    failures = tasks - successes
-    low = beta.ppf(TAIL, successes, failures + 1) if successes > 1e-9 else 0
-    high = beta.isf(TAIL, successes + 1, failures) if failures > 1e-9 else 1
-    return [float(low), float(high)]
 
 
 def change_interval(changes: Sequence[float]) -> list[float]:
@@ -116,7 +100,17 @@ def _has_failed(episode: Episode) -> bool:
 
 
 def _outcomes(settings: ValidationSettings, groups: Sequence[Group]) -> list[list[bool]]:
-    return [metrics.outcomes(settings, group) for group in groups]
+    """By the independent score. Only where nothing has one, by `success_threshold`."""
+    if measure_success(groups):
+        return list(map(scored_attempts, groups))
+    return [[metrics.succeeded(settings, e) for e in group if e.counts] for group in groups]
+
+
+def _rates(settings: ValidationSettings, groups: Sequence[Group]) -> dict[TaskKey, float]:
+    attempts: dict[TaskKey, list[bool]] = defaultdict(list)
+    for group, tried in zip(groups, _outcomes(settings, groups), strict=True):
+        attempts[group[0].task.env, group[0].task.id] += tried
+    return {task: metrics.mean(tried) for task, tried in attempts.items() if tried}
 
 
 def _under(prefix: str, measured: dict[str, Any]) -> dict[str, Any]:

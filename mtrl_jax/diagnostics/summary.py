@@ -3,13 +3,14 @@
 from typing import Any
 
 from mtrl_jax.diagnostics import stuck
-from mtrl_jax.diagnostics.alarms import History, blind_spots, diagnose
+from mtrl_jax.diagnostics.alarms import History, blind_spots, diagnose, standing_alarms
 from mtrl_jax.diagnostics.metrics import constant_success
 from mtrl_jax.diagnostics.verdict import closing_findings, verdict
 from mtrl_jax.errors import UserError
 from mtrl_jax.records import Finding
 from mtrl_jax.runs.best import best_step
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.runs.success import missing_task_findings
 
 
 def history_of(folder: RunFolder) -> History:
@@ -33,9 +34,16 @@ def summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]:
     )
     standing += [Finding(**finding) for finding in folder.notes().get("findings", ())]
     passed = {}
-    for end in range(1, len(rows), max(len(rows) // 100, 1)):
-        for finding in diagnose(history.recipe, rows[:end]):
+    for end in range(1, len(rows)):
+        for finding in standing_alarms(history.until(end)):
             passed[finding.code] = vars(finding) | {"step": rows[end - 1]["step"]}
+    validated = [row for row in rows if "val/reward/mean" in row]
+    for row in [row for row in validated if row.get("val/missing_tasks")][-1:]:
+        played = folder.episodes("val", row["step"])
+        for finding in missing_task_findings(played, f"at step {row['step']}"):
+            passed[finding.code] = vars(finding) | {"step": row["step"]}
+            if row is validated[-1]:
+                standing.append(finding)
 
     def ends(metric: str) -> list[float] | None:
         values = history.series(metric).tolist()
@@ -54,7 +62,8 @@ def summarise(name: str, folder: RunFolder, history: History) -> dict[str, Any]:
         "reward": ends("val/reward/mean"),
         "held_out_tasks": int(history.lately("val/reward/num_prompts")),
         "best_step": best,
-        "best_success": max(history.series("val/success_rate").tolist(), default=None),
+        "made_by": folder.notes().get("made_by", []),
+        "best_success": next((r.get("val/success_rate") for r in rows if r["step"] == best), None),
         "findings": list(map(vars, standing)),
         "blind_spots": list(blind_spots(rows)),
         "passed_findings": [

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from mtrl_jax.diagnostics.scorecard import interval
 from mtrl_jax.records import Finding, Metrics
+from mtrl_jax.runs.success import Success
 
 LEAD = 0.05
 """A policy must beat the constant answer by this much to have learned more than that answer."""
@@ -28,11 +28,17 @@ def verdict(rows: Sequence[Metrics]) -> str:
     if not (scored := [row for row in rows if "val/success_rate" in row]):
         return "No held-out task was scored for success, so no verdict can be given."
     first, last = scored[0], scored[-1]
-    success, tasks = last["val/success_rate"], last.get("val/reward/num_prompts", 1)
-    low, high = bounds = interval(success * tasks, tasks)
+    success = Success.held_out(last)
+    assert success
+    low, high = success.interval
     start = f"{first['val/success_rate']:.1%} at step {first['step']}"
-    text = f"Held-out success is {success:.1%} at step {last['step']}"
-    text += f" (95% interval {low:.1%} to {high:.1%}, {tasks} tasks)"
+    if missed := first.get("val/missing_tasks"):
+        start += f", when {missed} tasks were not played"
+    tasks = f"{success.tasks} tasks"
+    if success.missing:
+        tasks += f", of which {success.missing} were not played and are left out"
+    text = f"Held-out success is {success.rate:.1%} at step {last['step']}"
+    text += f" (95% interval {low:.1%} to {high:.1%}, {tasks})"
     text += f", from {start}." if first is not last else "."
     ways = [
         f"{last[name]:.1%} {way}"
@@ -40,7 +46,7 @@ def verdict(rows: Sequence[Metrics]) -> str:
         if (name := f"val/{way}_success_rate") in last
     ]
     text += f" It is {' and '.join(ways)}." if len(ways) > 1 else ""
-    standing = judge_success(success, bounds, last.get("val/constant_success_rate"))
+    standing = judge_success(success.rate, success.interval, last.get("val/constant_success_rate"))
     return text + (f" That is {standing}." if standing else "")
 
 

@@ -128,17 +128,30 @@ class Environment:
         return {tool.name: tool for tool in tools}
 
     def split(
-        self, seed: int = 0, val_fraction: float = 0.15, test_fraction: float = 0.15
+        self,
+        seed: int = 0,
+        val_fraction: float = 0.15,
+        test_fraction: float = 0.15,
+        method: str = "hash",
     ) -> dict[str, list[Task]]:
-        """Train, val and test tasks, whatever order they came in. Equal ids stay together."""
+        """Train, val and test tasks, whatever order they came in. Equal ids stay together.
+
+        By `hash`, a task's split follows from its own id, so other tasks cannot move it. By `rank`,
+        the splits have exactly their fractions.
+        """
         if isinstance(self.tasks, Mapping):
             return {name: _as_tasks(tasks) for name, tasks in self.tasks.items()}
         if val_fraction + test_fraction > 1:
             raise UserError("val_fraction and test_fraction add up to more than 1.")
-        tasks = sorted(self.all_tasks, key=lambda task: derive_seed("split", seed, task.id))
+        draws = {task.id: derive_seed("split", seed, task.id) / 2**63 for task in self.all_tasks}
+        tasks = sorted(self.all_tasks, key=lambda task: draws[task.id])
         ids = list(dict.fromkeys(task.id for task in tasks))
-        test_end = round(len(ids) * test_fraction)
-        val_end = test_end + round(len(ids) * val_fraction)
+        if method == "rank":
+            test_end = round(len(ids) * test_fraction)
+            val_end = test_end + round(len(ids) * val_fraction)
+        else:
+            test_end = sum(draw < test_fraction for draw in draws.values())
+            val_end = sum(draw < test_fraction + val_fraction for draw in draws.values())
         sides = dict.fromkeys(ids[:val_end], "val") | dict.fromkeys(ids[:test_end], "test")
         return {name: [t for t in tasks if sides.get(t.id, "train") == name] for name in SPLITS}
 

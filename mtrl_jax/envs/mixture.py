@@ -41,7 +41,8 @@ class Mixture:
             name = _name(source)
             name += f"_{len(self.parts) + 1}" if name in self.parts else ""
             part = _with_judges(_load(source, settings), settings)
-            splits = part.split(settings.split_seed, settings.val_fraction, settings.test_fraction)
+            fractions = settings.val_fraction, settings.test_fraction
+            splits = part.split(settings.split_seed, *fractions, settings.split_method)
             self.parts[name], self.weights[name] = part, weight
             self._splits[name] = {s: [replace(t, env=name) for t in splits[s]] for s in SPLITS}
         is_sop = any(part.input_columns for part in self.parts.values())

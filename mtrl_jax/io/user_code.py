@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import modulefinder
 import sys
 import tempfile
 from collections.abc import Callable
@@ -113,6 +114,21 @@ def _stub_folder() -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory(prefix="mtrl-modules-")
     _make_importable(Path(folder.name))
     return folder
+
+
+def local_modules(code: object) -> dict[str, Path]:
+    """The modules that `file.py:name` imports from its folder, or those of `module:name`."""
+    location = (code if isinstance(code, str) else "").rpartition(":")[0]
+    path = Path(location)
+    finder = modulefinder.ModuleFinder([str(path.parent if path.suffix == ".py" else Path.cwd())])
+    with suppress(OSError, ImportError, SyntaxError):  # importing it tells what is wrong
+        if path.suffix == ".py":
+            finder.run_script(location)
+            del finder.modules["__main__"]
+        elif all(part.isidentifier() for part in location.split(".")):
+            finder.import_hook(location)
+    files = {name: vars(module)["__file__"] for name, module in finder.modules.items()}
+    return {n: Path(file) for n, file in files.items() if file and not n.startswith("mtrl_jax")}
 
 
 def _make_importable(folder: Path) -> None:

@@ -19,16 +19,21 @@ from mtrl_jax.envs.sop import TABLES
 from mtrl_jax.errors import RunError, UserError, suggest
 from mtrl_jax.io.display import Display
 from mtrl_jax.io.files import unused_folder, write_text
+from mtrl_jax.io.provenance import provenance
 from mtrl_jax.jobs.examinee import Examinee
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding, Group, Sampling
 from mtrl_jax.runs.episodes import write_episodes
 from mtrl_jax.runs.folder import RunFolder, new_folder
+from mtrl_jax.runs.success import missing_task_findings
 from mtrl_jax.runs.tracking import Tracker
 from mtrl_jax.training import held_out
 
-FORMAT_VERSION = 2
-"""In version 1, intervals were bootstrapped, and rates left out every failed rollout."""
+FORMAT_VERSION = 3
+"""Version 2 lacks `made_by`, `scored_tasks` and `missing_tasks`.
+
+In version 1, intervals were bootstrapped, and rates left out every failed rollout.
+"""
 
 
 def evaluate(
@@ -68,7 +73,7 @@ def evaluate(
             if job.tracker and (lost := job.tracker.close()):
                 logging.getLogger(__name__).warning("%s. %s has everything.", lost, folder)
         heading = {"format_version": FORMAT_VERSION, "policy": examinee.name, "split": split}
-        result = heading | result | {"out": str(folder)}
+        result = heading | result | {"out": str(folder), "made_by": provenance()}
         job.make_folder()
         write_text(folder / "results.json", json.dumps(result, indent=1) + "\n")
     return result
@@ -122,6 +127,10 @@ class Evaluation:
         play = partial(self.examinee.play, recipe, mixture, tasks, ways, self.display)
         played, usage = play()
         result = self._score(recipe, played, domain)
+        for way, groups in played.items():
+            for finding in missing_task_findings(groups, f"({way})"):
+                self.display.finding(finding)
+                findings.append(finding)
         result |= {"usage": usage, "findings": list(map(vars, findings))}
         if (source := self.examinee.source) and source.run:
             result["step"] = source.step
@@ -137,9 +146,8 @@ class Evaluation:
         if self.split in ("all", "train"):
             message = f"With --split {self.split}, tasks that the run trained on may be scored too."
             return [Finding("info", "not_held_out", message)]
-        record = held_out.stored_record(run, recipe, mixture)
         before = len(mixture.tasks(self.split))
-        dropped = held_out.keep_apart(mixture, record, held_out.splits_alike(run.recipe(), recipe))
+        dropped = held_out.keep_apart_from(run, recipe, mixture)
         if before and not mixture.tasks(self.split):
             raise UserError(
                 f"{run.path} has seen every task of the {self.split} split in training."

@@ -4,7 +4,7 @@ import shutil
 
 from mtrl_jax.diagnostics.audit.data import leaks
 from mtrl_jax.diagnostics.audit.reward import scorer_findings
-from mtrl_jax.envs.fingerprints import Fingerprint
+from mtrl_jax.envs.identity import Identity
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.display import Display
@@ -17,7 +17,7 @@ from mtrl_jax.runs.folder import RunFolder
 from mtrl_jax.runs.steps import choose_steps
 from mtrl_jax.serving.agents import find_agent
 from mtrl_jax.settings import SHAPE
-from mtrl_jax.training import held_out, scratch, warm_start
+from mtrl_jax.training import held_out, scratch, task_record, warm_start
 from mtrl_jax.training.batches import require_same_tokens
 from mtrl_jax.training.conversation_files import Conversation
 from mtrl_jax.training.demonstrations import gather_demonstrations, opening
@@ -58,10 +58,11 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
     needs_warm_start = not recipe.warm_start_from and not is_warm
     conversations = gather_demonstrations(recipe, teaching) if needs_warm_start else []
     if conversations and (recipe.warm_start_file or teaching is not mixture):
-        taught = held_out.prompts_of(conversations)
+        taught = task_record.prompts_of(conversations)
         record["taught"] = record.get("taught", []) + taught
-        _say_dropped(held_out.keep_apart(mixture, {"taught": taught}, False), display)
-    record = held_out.merged(record, held_out.record_of(mixture))
+        _say_dropped(held_out.keep_apart(mixture, {"taught": taught}), display)
+    record = task_record.merged(record, task_record.record_of(mixture))
+    mixture.require_training_tasks()
     # An agent of the user's writes its own prompts.
     by_length = sorted(mixture.tasks("all"), key=lambda task: len(task.prompt))
     longest = list({task.env: task for task in by_length}.values())
@@ -95,32 +96,32 @@ def _open_teacher(recipe: Recipe, student: Model, run: RunFolder) -> PolicySourc
     return teacher
 
 
-def _seen_by_teacher(recipe: Recipe, mixture: Mixture, display: Display) -> list[Fingerprint]:
+def _seen_by_teacher(recipe: Recipe, mixture: Mixture, display: Display) -> list[Identity]:
     """What a teacher trained on is not held out from its student."""
     if not (teacher := RunFolder(str(recipe.teacher))).exists:
         return []
-    record = held_out.stored_record(teacher, recipe, mixture)
-    seen = [*record["train"], *record.get("taught", ())]
-    _say_dropped(held_out.keep_apart(mixture, {"taught": seen}, False), display)
+    seen = task_record.trained_on(held_out.stored_record(teacher, recipe, mixture))
+    _say_dropped(held_out.keep_apart(mixture, {"taught": seen}), display)
     return seen
 
 
 def _earlier_record(
     recipe: Recipe, run: RunFolder, mixture: Mixture, resumes: bool, display: Display
-) -> held_out.Record:
+) -> task_record.Record:
     """What the weights have seen so far, which is also taken out of the held-out tasks."""
     if not resumes and not recipe.warm_start_from:
         return {}
-    earlier = run if resumes else RunFolder(str(recipe.warm_start_from))
-    theirs = earlier.recipe()
-    if not resumes and not (theirs.warm_start_demonstrations or theirs.warm_start_from):
-        record = {"taught": earlier.task_record().get("taught", [])}  # its step 0 saw no task
-    else:
-        record = held_out.stored_record(earlier, recipe, mixture)
-    # Validating on a task teaches step 0 nothing.
-    seen = record if resumes or held_out.splits_alike(theirs, recipe) else record | {"val": []}
-    _say_dropped(held_out.keep_apart(mixture, seen, held_out.splits_alike(theirs, recipe)), display)
-    return record
+    if resumes:
+        record = held_out.stored_record(run, recipe, mixture, resumes=True)
+        _say_dropped(held_out.keep_apart(mixture, record, same_split=True), display)
+        return record
+    earlier = RunFolder(str(recipe.warm_start_from))
+    if (theirs := earlier.recipe()).warm_start_demonstrations or theirs.warm_start_from:
+        seen = task_record.trained_on(held_out.stored_record(earlier, recipe, mixture))
+    else:  # its step 0 saw none of its tasks
+        seen = held_out.read_record(earlier, mixture).get("taught", [])
+    _say_dropped(held_out.keep_apart(mixture, {"taught": seen}), display)
+    return {"taught": seen}
 
 
 def _say_dropped(count: int, display: Display) -> None:

@@ -17,6 +17,7 @@ from mtrl_jax.jobs.train import TrainResult, train
 from mtrl_jax.model import runtime
 from mtrl_jax.recipe import Recipe, load_recipe
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.runs.success import Success
 from mtrl_jax.runs.sweep_folder import FORMAT_VERSION, SweepFolder, run_name
 from mtrl_jax.settings import START
 
@@ -38,7 +39,7 @@ def sweep(
     settings. What has finished in `out` is not run again, and what was interrupted goes on.
     """
     base, folder, display = load_recipe(recipe, **overrides), SweepFolder(out), Display(progress)
-    grid = _grid(vary, seeds, overrides)
+    grid, base = _grid(vary, seeds, overrides), folder.continuing(base)
     recipes = [base.updated(**settings) for settings in grid]
     labels = list(map(_labels, grid, recipes))
     if len({run_name(own, 0) for own in labels}) < len(labels):
@@ -47,10 +48,13 @@ def sweep(
     failures: list[list[dict[str, Any]]] = [[] for _ in grid]
     # Seed by seed, so that a sweep which is stopped has the same seeds of every setting.
     runs = list(product(range(base.seed, base.seed + seeds), range(len(grid))))
+    planned = {run_name(labels[i], seed): recipes[i].updated(seed=seed) for seed, i in runs}
     with folder.writing():
+        forget_files()  # which may have read their data before it was edited
+        finished = _finished_runs(folder, planned)
         for number, (seed, index) in enumerate(runs, 1):
-            name, own = run_name(labels[index], seed), recipes[index].updated(seed=seed)
-            if not (record := folder.finished(name, own)):
+            own = planned[name := run_name(labels[index], seed)]
+            if not (record := finished.get(name)):
                 display.say(f"Run {number} of {len(runs)}: {name}")
                 try:
                     record = folder.finish(name, own, _measure(folder, name, own, labels[index]))
@@ -66,6 +70,16 @@ def sweep(
         if not any(records):
             raise RunError(f"Every run failed. The first cause: {failures[0][0]['error']}")
         return _publish(folder, labels, records, failures)
+
+
+def _finished_runs(folder: SweepFolder, planned: Mapping[str, Recipe]) -> dict[str, Any]:
+    """Their records. All are checked before anything new is run."""
+    records = {name: folder.finished(name, recipe) for name, recipe in planned.items()}
+    finished = {name: record for name, record in records.items() if record}
+    if len(finished) < len(planned):
+        for name, record in finished.items():
+            folder.require_unedited(name, record, planned[name])
+    return finished
 
 
 def _grid(vary: Any, seeds: int, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -106,19 +120,24 @@ def _measure(
     can_share = unnamed.isdisjoint(varied.keys() & Recipe.keys_with(START))
     is_taught = recipe.warm_start_demonstrations or recipe.warm_start_file
     if is_taught and can_share and not recipe.warm_start_from:
-        if not RunFolder(start := folder.warm_start(recipe)).metrics():
+        folder.claim(start := folder.warm_start(recipe), recipe, with_code=False)
+        if not RunFolder(start).metrics():
             _train(start, recipe.updated(max_steps=0, max_eval_tasks=1, mlflow_experiment=None))
         recipe = recipe.updated(warm_start_from=start)
+    folder.claim(folder.run(name), recipe)
     run = _train(folder.run(name), recipe)
     if not (validated := [row for row in run.metrics if "val/reward/mean" in row]):
         raise UserError("No task is held out, so there is nothing to compare. Raise val_fraction.")
+    # A setting must not lead because its hardest tasks were not played.
+    successes = [success for row in validated if (success := Success.held_out(row))]
     alarms = [own.code for own in run.findings] + [own["code"] for own in run.passed_findings]
     return {
         "seed": recipe.seed,
         "steps": [row["step"] for row in validated],
-        "success": [row["val/success_rate"] for row in validated if "val/success_rate" in row],
+        "success": [success.at_worst for success in successes],
+        "missing_tasks": [success.missing for success in successes],
         "reward": [row["val/reward/mean"] for row in validated],
-        "tasks": validated[-1]["val/reward/num_prompts"],
+        "tasks": successes[-1].tasks if successes else validated[-1]["val/reward/num_prompts"],
         "constant_success": validated[-1].get("val/constant_success_rate"),
         "alarms": sorted(alarms),
         "seconds": round(sum(row.get("timing_s/step", 0) for row in run.metrics), 1),
@@ -146,10 +165,12 @@ def _publish(
         for settings, own, failed, runs in zip(labels, figures, failures, records, strict=True)
     ]
     hardware = sorted({record["hardware"] for own in records for record in own})
+    made_by = [record.get("made_by") for runs in records for record in runs]
     result = {
         "format_version": FORMAT_VERSION,
         "measure": measure,
         "hardware": hardware,
+        "made_by": [code for number, code in enumerate(made_by) if code not in made_by[:number]],
         "rows": rows,
     }
     write_text(folder.path / "results.json", json.dumps(result) + "\n")

@@ -75,6 +75,7 @@ def train(
         plan = plan_training(resolved, run, display)
         run.write_recipe(plan.recipe)
         run.write_task_record(plan.task_record)
+        run.note_provenance()
         run.note(source_recipe=source.plain(), findings=list(map(vars, plan.findings)))
         if leads:
             hosts.gather("the folder is ready")

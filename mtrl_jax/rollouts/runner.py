@@ -114,8 +114,9 @@ class EpisodeRunner:
                 break
             retried.append(episode.blame)
         self.delivered += 1
-        if episode.counts and not episode.score and self.mixture.parts[task.env].score:
-            episode = replace(episode, score=Score(False, completed=False))
+        if self.mixture.parts[task.env].score and not episode.score:
+            failure = Score(False, completed=False) if episode.counts else None
+            episode = replace(episode, score=failure, lacks_score=not failure)
         return replace(episode, retried=tuple(retried[:retry]))
 
     def _note_first_attempt(self, episode: Episode) -> None:
@@ -206,7 +207,8 @@ async def _judge(
 ) -> Episode:
     """A reward that fails is not retried: that would favour the episodes that it can judge."""
     try:
-        if environment.score:
+        # What a crash leaves behind may look like a success, so it is not scored.
+        if environment.score and episode.ending != "crashed":
             episode = replace(episode, score=as_score(await thread.call(environment.score, live)))
     except Exception as failure:
         episode = replace(episode, error=f"The scorer failed. {describe(failure)}", blame="code")

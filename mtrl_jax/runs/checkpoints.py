@@ -1,7 +1,12 @@
 """Orbax checkpoints of the trainable weights and the optimizer, one folder per step."""
 
+import logging
+import re
 import shutil
-from collections.abc import Callable, Collection, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -32,7 +37,7 @@ class Checkpoints:
         try:
             # Trained numbers hardly compress, and trying takes four fifths of the time.
             handler = ocp.PyTreeCheckpointHandler(use_compression=False)
-            with ocp.Checkpointer(handler) as checkpointer:
+            with _without_tracebacks(), ocp.Checkpointer(handler) as checkpointer:
                 path = self.folder / str(step)
                 checkpointer.save(path, state, force=True, custom_metadata=progress)
         except Exception as error:
@@ -87,4 +92,29 @@ def _shapes(tree: Any) -> dict[tuple[str, ...], tuple[int, ...]]:
 
 
 def _brief(error: Exception) -> str:
-    return describe(error).splitlines()[0][:160]
+    # TensorStore quotes the system's own words after several long paths.
+    if cause := re.search(r"OS error \d+: [^\]]*", text := describe(error)):
+        return cause[0]
+    return text.splitlines()[0][:160]
+
+
+@contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """When a write fails, Orbax logs it, and each other write then finds its event loop closed."""
+    report_unraisable, logger = sys.unraisablehook, logging.getLogger("absl")
+
+    def report_others(unraisable: Any) -> None:
+        frames = traceback.extract_tb(unraisable.exc_traceback)
+        if not (frames and frames[0].name == "call_soon_threadsafe"):
+            report_unraisable(unraisable)
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    sys.unraisablehook = report_others
+    logger.addFilter(has_no_traceback)
+    try:
+        yield
+    finally:
+        logger.removeFilter(has_no_traceback)
+    sys.unraisablehook = report_unraisable  # not after a failure, whose other writes end later

@@ -31,10 +31,10 @@ from mtrl_jax.redaction import hide_credentials
 from mtrl_jax.runs.task_data import StoredData
 
 FORMAT_VERSION = 3
-"""Version 1 lacks `is_final` and `blame`. Versions 1 and 2 lack `kind` and `reminded_turns`."""
+"""Version 2 lacks `kind`, `reminded_turns` and `lacks_score`, and version 1 also `blame`."""
 _PLAIN_FIELDS = (
     *("ending", "reward", "score", "error", "tool_results", "blame", "retried", "final_turn"),
-    "reminded_turns",
+    *("reminded_turns", "lacks_score"),
 )
 
 
@@ -126,6 +126,7 @@ def _episode(entry: dict[str, Any]) -> Episode:
         retried=tuple(entry.get("retried", ())),
         final_turn=entry.get("final_turn", -1),
         reminded_turns=tuple(entry.get("reminded_turns", ())),
+        lacks_score=entry.get("lacks_score", False),
     )
     return episode if entry["format_version"] >= 3 else _with_fields_of_version_3(episode)
 

@@ -14,12 +14,13 @@ from filelock import FileLock, Timeout
 
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import local_path, read_json_object, read_text, write_text
+from mtrl_jax.io.provenance import provenance
 from mtrl_jax.recipe import Recipe, load_recipe
 from mtrl_jax.records import Group, Metrics
 from mtrl_jax.runs.episodes import read_episodes, write_episodes
 
-FORMAT_VERSION = 2
-"""Version 1 has no tasks.json, and its checkpoints hold no progress."""
+FORMAT_VERSION = 3
+"""Version 2 has another tasks.json. Version 1 has none, and its checkpoints hold no progress."""
 LOCK = ".lock"
 
 
@@ -92,20 +93,29 @@ class RunFolder:
         return notes
 
     def note(self, **facts: Any) -> None:
-        facts["first_format_version"] = 1 if self.began_in_format_1 else FORMAT_VERSION
+        facts["first_format_version"] = self.first_format_version
         notes = self.notes() | {"format_version": FORMAT_VERSION} | facts
         self._write(self._notes, json.dumps(notes, indent=1) + "\n")
 
     @property
     def began_in_format_1(self) -> bool:
+        return self.first_format_version == 1
+
+    @property
+    def first_format_version(self) -> int:
         notes = self.notes()
-        return notes.get("first_format_version", notes.get("format_version")) == 1
+        return notes.get("first_format_version", notes.get("format_version", FORMAT_VERSION))
+
+    def note_provenance(self) -> None:
+        """Each version of the code that has trained this run."""
+        if provenance() not in (earlier := self.notes().get("made_by", [])):
+            self.note(made_by=[*earlier, provenance()])
 
     def task_record(self) -> dict[str, Any]:
         return read_json_object(self._tasks) if self._tasks.exists() else {}
 
     def write_task_record(self, record: Mapping[str, Any]) -> None:
-        self._write(self._tasks, json.dumps(record) + "\n")
+        self._write(self._tasks, json.dumps({"splits": record}) + "\n")
 
     def metrics(self) -> list[Metrics]:
         """One object per step. A last line that a kill cut short is not one."""

@@ -33,20 +33,20 @@ class StoredData:
 
 
 def _bounded(value: Any) -> Any:
-    plain = to_json(_without_live_objects(value))
+    plain = to_json(without_live_objects(value))
     if (size := len(json.dumps(plain))) > MAX_CHARACTERS:
         return f"<{type(value).__name__} of {size:,} characters, not stored>"
     return plain
 
 
-def _without_live_objects(value: Any) -> Any:
+def without_live_objects(value: Any) -> Any:
     """A client's attributes hold its key, and reading an iterator or a file would use it up."""
     if isinstance(value, Mapping):
-        return {name: _without_live_objects(item) for name, item in value.items()}
+        return {name: without_live_objects(item) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return list(map(_without_live_objects, value))
+        return list(map(without_live_objects, value))
     if is_dataclass(value) and not isinstance(value, type):
-        return _without_live_objects({f.name: getattr(value, f.name) for f in fields(value)})
+        return without_live_objects({f.name: getattr(value, f.name) for f in fields(value)})
     is_plain = type(value).__module__.partition(".")[0] in _DATA_MODULES
     is_plain = is_plain and not isinstance(value, Iterator) and not callable(value)
     if is_plain or isinstance(value, str | tuple | Enum | BaseModel):

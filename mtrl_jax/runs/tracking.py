@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from filelock import FileLock
 
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import describe
+from mtrl_jax.io.provenance import provenance
 from mtrl_jax.records import Episode
 from mtrl_jax.redaction import hide_credentials, printable
 
@@ -27,14 +27,13 @@ CLOSE_S = 60.0
 MAX_PENDING = 2000
 RETRY_AFTER_S = 30.0
 _FOLDER_TAG = "mtrl_jax.folder"
-_PACKAGES = ("mtrl_jax", "jax", "flax", "optax", "transformers")
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # it would print a traceback for what we report in a line
 }
 # Traces go to MLflow's one global address, which two jobs in a process must take turns to set.
 _global_address = threading.RLock()
@@ -61,6 +60,10 @@ class Tracker:
 
     def log_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         self._submit("steps of metrics", partial(self._send_metrics, step, metrics, time.time()))
+
+    def log_missing_steps(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Those that were still waiting to be sent when a job was killed, or that were lost."""
+        self._submit("steps from before the resume", partial(self._send_missing_steps, rows))
 
     def log_episodes(self, step: int, kind: str, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
@@ -159,6 +162,14 @@ class Tracker:
         ]
         self._client.log_batch(self.run_id, metrics=entries)
 
+    def _send_missing_steps(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        names = "training/global_step", "val/reward/mean"  # step 0 has only the second
+        history = (self._client.get_metric_history(self.run_id, name) for name in names)
+        logged = {metric.step for metrics in history for metric in metrics}
+        for row in rows:
+            if row["step"] not in logged:
+                self._send_metrics(row["step"], row, time.time())
+
     def _send_trace(self, step: int, kind: str, episode: Episode) -> None:
         import mlflow
 
@@ -182,7 +193,7 @@ def _metric_name(name: str) -> str:
 
 def _provenance() -> dict[str, str]:
     """The versions in use, and the commit of the project that the job was started in."""
-    tags = {f"version.{name}": metadata.version(name) for name in _PACKAGES}
+    tags = {f"version.{name}": version for name, version in provenance().items() if version}
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "rev-parse", "HEAD"]
         commit = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10)

@@ -36,8 +36,7 @@ def open_collector(
     for finding in mixture.findings:
         Display().finding(finding)
     if policy.run:
-        record = held_out.stored_record(policy.run, recipe, mixture)
-        held_out.keep_apart(mixture, record, held_out.splits_alike(policy.run.recipe(), recipe))
+        held_out.keep_apart_from(policy.run, recipe, mixture)
     return collecting(policy, recipe, mixture, find_agent(recipe, mixture))
 
 

@@ -92,6 +92,7 @@ class Journal:
         self.display.say(f"Resuming after {f'step {done}' if done >= 0 else 'the warm start'}.")
         self.rows = [row for row in rows if row["step"] <= done]
         self._cut_back(done)
+        self.tracker.log_missing_steps(list(self.rows))
         return done
 
     def begin(self, learner: Learner) -> int:
@@ -126,15 +127,25 @@ class Journal:
         new, self._metered = used - self._metered, used
         return metrics.usage_metrics(self.recipe, {**new, "train": trained})
 
+    def hold(self, row: Metrics, learner: Learner, drawn: int) -> None:
+        """A step whose update is made. If the job ends before its checkpoint, it is saved then."""
+        progress = {"drawn": drawn, "last_fit": learner.last_fit, "metrics": to_json(row)}
+        self._unsaved = {"step": row["step"], "progress": progress, **learner.state}
+        self._learner = learner
+
+    @property
+    def lacks_last_validation(self) -> bool:
+        """As when the job was interrupted during it."""
+        return bool(self.rows) and "val/reward/mean" not in self.rows[-1]
+
     def record(
         self, row: Metrics, learner: Learner, drawn: int, must_save: bool, started: float
     ) -> None:
         """A finished step. It is written in the background, while the next one runs."""
         self.wait_for_checkpoint()
-        checkpoint = self._unsaved = None
+        checkpoint = None
         if step := row["step"]:
-            progress = {"drawn": drawn, "last_fit": learner.last_fit, "metrics": to_json(row)}
-            self._unsaved = {"step": step, "progress": progress, **learner.state}
+            self.hold(row, learner, drawn)
             if must_save or step % self.recipe.save_every == 0:
                 checkpoint, self._unsaved = self._unsaved, None
                 row["timing_s/save_checkpoint"] = 0.0  # the writer must not add a key later
@@ -208,8 +219,13 @@ class Journal:
 
     def _save_unsaved(self) -> None:
         # Saving takes every process, and after a failure the others may be gone.
-        if self._unsaved and jax.process_count() == 1:
-            self.checkpoints.save(**self._unsaved)
+        if not self._unsaved or jax.process_count() > 1:
+            return
+        arrays = jax.tree.leaves(self._unsaved["optimizer"])
+        if any(array.is_deleted() for array in arrays):
+            # A whole model's next update had begun. Moments that are a step ahead do little harm.
+            self._unsaved["optimizer"] = self._learner.optimizer_state
+        self.checkpoints.save(**self._unsaved)
 
     def _note_tracker(self) -> None:
         if self.tracker.run_id != self.folder.notes().get("mlflow_run"):

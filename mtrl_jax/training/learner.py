@@ -12,12 +12,12 @@ import optax
 from jax import Array
 
 from mtrl_jax.algorithms.batch import Batch
-from mtrl_jax.algorithms.losses import LOSSES, Loss
+from mtrl_jax.algorithms.losses import Loss
 from mtrl_jax.algorithms.objective import Objective
 from mtrl_jax.algorithms.sequences import count_tokens, cut_to_needed
 from mtrl_jax.algorithms.tokens import Tokens
 from mtrl_jax.algorithms.update_bound import fit_to_bound, token_kl
-from mtrl_jax.errors import UserError
+from mtrl_jax.errors import UserError, describe
 from mtrl_jax.model.transformer import Weights
 from mtrl_jax.records import Metrics
 from mtrl_jax.training import device_check
@@ -26,6 +26,9 @@ from mtrl_jax.training.rows import RowLoss
 
 WATCHED_TOKENS, WATCHED_EPISODES = 2048, (8, 32)
 """An update's KL is measured on about this many sampled tokens, in so many episodes."""
+NEGLIGIBLE_SHARE = 0.04
+"""Of the KL trust region, for the rounding by which sampler and learner differ."""
+NO_REFERENCE = "This objective needs a reference: Learner(..., reference=policy)."
 _COUNTS = ("tokens_computed", "train_tokens", "update_skipped")
 
 
@@ -66,17 +69,20 @@ class Learner:
         updates: int = 1,
         scale: float = 1.0,
         max_kl: float = 0.0,
+        sampled_by_policy: bool = False,
     ) -> Metrics:
         """Learn from a batch in `updates` optimizer steps, each on a part of its groups.
 
         Each step is multiplied by `scale`, then shortened to `max_kl` a token if that is above 0.
-        One with nothing to learn from, or that is not finite, changes nothing.
+        One with nothing to learn from, or that is not finite, changes nothing. `sampled_by_policy`
+        says that this learner's policies sampled the batch, at their temperature. The recorded
+        log-probs can then save a forward pass.
         """
         if updates < 1:
             raise UserError(f"updates should be 1 or more, not {updates}.")
         objective, first = _as_objective(objective), self.policy
         parts = [self._with_reference(part, objective) for part in batch.split(updates)]
-        if keeps_old := updates > 1 and objective.reads("old_logprobs", batch.tokens):
+        if keeps_old := updates > 1 and objective.reads("old_logprobs"):
             parts = [part.with_tokens(old_logprobs=first.score(part)[0]) for part in parts]
         results = []
         for part in islice(cycle(parts), updates):
@@ -88,7 +94,9 @@ class Learner:
             del gradient
             if max_kl:
                 if self.policy is not before:
-                    fit = self._shorten(before, batch, max_kl, has_moved=before is not first)
+                    agrees = metrics["logprob_gap"] ** 2 < NEGLIGIBLE_SHARE * max_kl
+                    is_sampler = sampled_by_policy and agrees and before is first
+                    fit = self._shorten(before, batch, max_kl, is_sampler)
                 metrics["update_scale"], metrics["update_kl"] = self.last_fit = fit
             results.append(metrics)
         self.policy = replace(self.policy, version=first.version + 1)
@@ -119,22 +127,26 @@ class Learner:
             donate = (1, 2) if owns_gradient else (1,)
         update = self._jit(apply_update, self.optimizer, donate=donate)
         trainable, state, (norm, is_finite) = update(*inputs)
+        if donate:
+            self.optimizer_state = state  # at once, since the former is gone
         if is_finite:
             self.policy, self.optimizer_state = self.policy.with_weights(trainable), state
         return {"grad_norm": float(norm), "update_skipped": int(not is_finite)}
 
     def _with_reference(self, batch: Batch, objective: Objective) -> Batch:
-        if not (batch.samples and objective.reads("reference_logprobs", batch.tokens)):
+        if not (batch.samples and objective.reads("reference_logprobs")):
             return batch
         if not self.reference:
-            raise UserError("This objective needs a reference: Learner(..., reference=policy).")
+            if objective.kl_coef:
+                raise UserError(NO_REFERENCE)
+            return replace(batch, tokens=batch.tokens.replace(reference_logprobs=None))
         reference = replace(self.reference, temperature=self.policy.temperature)
         return batch.with_tokens(reference_logprobs=reference.score(batch)[0])
 
     def _gradient(
         self, batch: Batch, objective: Objective, keeps_old: bool
     ) -> tuple[Weights, Metrics]:
-        tokens, with_entropy = batch.tokens, objective.reads("entropies", batch.tokens)
+        tokens, with_entropy = batch.tokens, objective.reads("entropies")
         if not (objective.is_of_batch and batch.samples):
             needed, tokens = objective.can_teach(tokens), tokens.replace(columns={})
             return self._backward(batch, needed, with_entropy, objective, tokens)
@@ -159,14 +171,14 @@ class Learner:
         return gradient, metrics | {"train_tokens": count_tokens(sequences)}
 
     def _shorten(
-        self, before: Policy, batch: Batch, max_kl: float, has_moved: bool
+        self, before: Policy, batch: Batch, max_kl: float, is_sampler: bool
     ) -> tuple[float, float]:
         """Go back toward `before` until the KL is within the bound. Returns share and KL."""
         # Groups without a gradient count too: an update can harm the tasks that it did not teach.
         episodes = WATCHED_TOKENS * len(batch.samples) // max(len(batch.tokens.episode), 1)
         watched, full = batch.across_groups(int(np.clip(episodes, *WATCHED_EPISODES))), self.policy
         versions = {sample.version for samples in watched.samples for sample in samples}
-        is_on_policy = versions == {before.version} and not has_moved
+        is_on_policy = is_sampler and versions == {before.version}
         old = watched.tokens.sampling_logprobs if is_on_policy else before.score(watched)[0]
 
         def at(share: float) -> Policy:
@@ -211,13 +223,19 @@ def _derivatives(
 ) -> tuple[Metrics, np.ndarray, np.ndarray]:
     """The loss with its metrics, and its derivatives by each token's log-prob and entropy."""
     count, tokens = len(logprobs), tokens.replace(logprobs=logprobs, entropies=entropies)
-    if objective.loss_fn in LOSSES.values():
+    if not objective.is_users_batch_loss:
         compiled = _differentiate_built_in
         tokens = tokens.padded(2 ** (count - 1).bit_length())
     else:
         # Padding would spoil a plain mean in a user's loss, so it is compiled for each length.
         compiled = jax.jit(lambda *arguments: _differentiate(*arguments), static_argnums=0)
-    (loss, metrics), (by_logprob, by_entropy) = jax.device_get(compiled(objective, tokens))
+    try:
+        (loss, metrics), (by_logprob, by_entropy) = jax.device_get(compiled(objective, tokens))
+    except (TypeError, ValueError, AttributeError) as error:
+        if tokens.reference_logprobs is None and not isinstance(error, UserError):
+            message = f"The loss failed with {describe(error)}. Its reference_logprobs were None."
+            raise UserError(f"{message} If it reads them: {NO_REFERENCE}") from error
+        raise
     measured = {name: float(value) for name, value in (metrics | {"loss": loss}).items()}
     return measured, by_logprob[:count], by_entropy[:count]
 

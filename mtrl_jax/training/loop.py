@@ -18,6 +18,7 @@ from mtrl_jax.records import Group, Metrics
 from mtrl_jax.rollouts.collector import Collector, require_verdicts
 from mtrl_jax.rollouts.runner import EpisodeRunner
 from mtrl_jax.runs.episodes import as_entries, from_entries
+from mtrl_jax.runs.success import missing_task_findings
 from mtrl_jax.training.batches import build_batch, distill
 from mtrl_jax.training.collecting import collecting
 from mtrl_jax.training.journal import Journal, timed
@@ -37,6 +38,9 @@ def reinforce(
     """The steps after `done`. Step 0 only validates."""
     recipe, schedule = plan.recipe, _schedule(plan, done, journal)
     if done >= (last_step := schedule.last_step):
+        if plan.mixture.tasks("val") and journal.lacks_last_validation:
+            with _collector(plan, learner, journal) as collector:
+                journal.conclude(_validate(collector, learner.policy, journal, done))
         return
     rate_at = learning_rates(recipe, last_step)
     teacher = plan.teacher.load() if plan.teacher else None
@@ -60,8 +64,9 @@ def reinforce(
                 with timed(row, "policy_update"):
                     row |= _learn(plan, learner, teacher, groups, rate_at(step))
                 _require_finite([*journal.rows, row])
-                collector.publish(learner.policy)
                 row |= schedule.metrics(step, len(groups))
+                journal.hold(row, learner, schedule.drawn_by(step))
+                collector.publish(learner.policy)
 
             is_last = step == last_step or History(recipe, [*journal.rows, row]).stuck
             if validates := is_last or _is_due(recipe, step):
@@ -93,6 +98,7 @@ def _learn(
         updates=recipe.updates_per_batch,
         scale=rate,
         max_kl=recipe.max_update_kl,
+        sampled_by_policy=recipe.temperature > 0 and not recipe.sampler_url,
     )
     if teacher:
         update["teacher_kl"] = -metrics.mean(batch.tokens.columns["teacher_lead"])
@@ -114,6 +120,8 @@ def _validate(collector: Collector, policy: Policy, journal: Journal, step: int)
                 _keep(journal, "val", step, groups)
                 measured = metrics.validation_metrics(recipe, groups)
             played[way] = groups
+            for finding in missing_task_findings(groups, f"at step {step} ({way})"):
+                journal.display.finding(finding)
             if "success_rate" not in measured:
                 break
         else:

@@ -9,8 +9,8 @@ from mtrl_jax.model.loading import Model
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Finding
 from mtrl_jax.rollouts.agent import Agent
-from mtrl_jax.training import held_out
 from mtrl_jax.training.sources import PolicySource
+from mtrl_jax.training.task_record import Record
 from mtrl_jax.training.warm_start import Demonstration
 
 
@@ -23,6 +23,6 @@ class Plan:
     model: Model
     teacher: PolicySource | None
     demonstrations: Sequence[Demonstration]
-    task_record: held_out.Record
+    task_record: Record
     findings: Sequence[Finding]
     """What stays true of the run, whatever its metrics."""

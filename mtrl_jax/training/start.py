@@ -23,7 +23,7 @@ def start_learner(plan: Plan, journal: Journal) -> tuple[Learner, int]:
             policy = at_step(policy, RunFolder(recipe.warm_start_from), 0)
         policy = _warmed_up(policy, plan, journal)
     reference = None
-    if recipe.kl_coef or (plan.objective.is_of_batch and recipe.has_own_loss):
+    if recipe.kl_coef or plan.objective.is_users_batch_loss:
         reference = at_step(policy, journal.folder, 0) if resumes else policy
     learner = Learner(policy, adam(recipe), reference=reference)
     return learner, journal.resume(learner) if resumes else journal.begin(learner)

@@ -127,3 +127,8 @@ def test_a_built_in_estimator_can_be_called_as_a_users_is(name):
 
     batch = [[[1], [1]], [[0], [0]], [[0], [1]]], np.ones((3, 2, 1), int)
     assert np.allclose(compute_advantages(copy, *batch), compute_advantages(name, *batch))
+
+
+def test_milestones_teach_nothing_where_all_get_equally_far_on_other_turns():
+    rewards, counts = [[[0, 1, 0], [0, 0, 1]]], [[[1, 1, 0], [1, 1, 1]]]
+    assert not compute_advantages("milestones", rewards, counts).any()

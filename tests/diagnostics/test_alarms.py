@@ -8,6 +8,7 @@ from mtrl_jax.recipe import Recipe
 
 STEPS = 40
 RISING = np.linspace(0.4, 0.8, STEPS)
+FALLING_ENTROPY = {"training__entropy": np.geomspace(0.5, 0.005, STEPS)}
 HELD_OUT = {"val__reward__num_prompts": 40}
 
 
@@ -47,7 +48,8 @@ def curves(seed=0, steps=STEPS, before=(), keys=(), **changes):
             "no_signal",
             {"analysis__batch_valid_ratio": 0.1, "analysis__zero_adv_solved_frac": 0.2},
         ),
-        ("entropy_collapse", {"training__entropy": np.geomspace(0.5, 0.005, STEPS)}),
+        ("entropy_collapse", FALLING_ENTROPY | {"analysis__batch_valid_ratio": RISING < 0.75}),
+        ("update_dropped", {"training__update_scale": 0, "training__grad_norm": 1}),
         ("reward_collapse", {"reward": np.r_[RISING[:-4], [0.3] * 4]}),
         ("token_cap", {"rollout__token_cap_frac": 0.06}),
         ("turn_cap", {"rollout__turn_cap_frac": 0.11}),
@@ -142,3 +144,18 @@ def test_the_summary_says_what_no_alarm_could_show(capsys, step, metric):
     assert "No alarms." in printed
     assert ("too short" in printed) == (step == 19)
     assert ("no independent score" in printed) == ("success" not in metric)
+
+
+def test_low_entropy_is_no_alarm_while_groups_differ_in_reward():
+    assert curves(**FALLING_ENTROPY) == set()
+
+
+def test_a_step_without_a_gradient_is_no_dropped_update():
+    assert curves(training__update_scale=0, training__grad_norm=0) == set()
+
+
+def test_a_partial_validation_sets_no_peak_to_fall_from():
+    partial = {"step": 0, "val/success_rate": 1, "val/scored_tasks": 200, "val/missing_tasks": 100}
+    later = {"val__success_rate": 0.6, "val__scored_tasks": 200}
+    assert "held_out_fall" not in curves(before=[partial], **later)
+    assert "held_out_fall" in curves(before=[partial | {"val/missing_tasks": 0}], **later)

@@ -24,7 +24,12 @@ def test_an_interval_stays_in_range_and_is_never_a_point():
         0 <= wild["success_interval"][0] < wild["success_rate"] < wild["success_interval"][1] <= 1
     )
     assert alone["success_interval"] == pytest.approx([0.9404, 1], abs=1e-4)
-    assert 0.9404 < alike["success_interval"][0] < 1
+    assert alike["success_interval"] == alone["success_interval"]
+
+
+def test_seeds_do_not_multiply_the_tasks():
+    (row,) = result_of(a=[run | {"tasks": 8} for run in runs([1] * 10)])["rows"]
+    assert row["success_interval"] == pytest.approx([0.025 ** (1 / 8), 1])
 
 
 def test_a_steady_lead_is_real_and_luck_is_not():

@@ -9,8 +9,9 @@ from helpers import completion, http_server, mtrl, write_sop
 
 from mtrl_jax import Environment, RunError, evaluate, format_answer, read_episodes
 from mtrl_jax.diagnostics.metrics import pass_at, pass_power, pass_rates
-from mtrl_jax.diagnostics.scorecard import change_interval, interval
+from mtrl_jax.diagnostics.scorecard import change_interval
 from mtrl_jax.jobs.summaries import show_evaluation
+from mtrl_jax.runs.success import interval
 
 QUIET = {"split": "all", "progress": False, "mlflow_experiment": None, "rollout_max_retries": 0}
 

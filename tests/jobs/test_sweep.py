@@ -6,6 +6,7 @@ import pytest
 from helpers import arguments, mtrl
 
 from mtrl_jax import RunError, UserError, load_recipe, sweep
+from mtrl_jax.io.user_code import forget_files
 from mtrl_jax.jobs.summaries import show_sweep
 from mtrl_jax.recipe import parse_varied
 from mtrl_jax.runs.folder import RunFolder
@@ -98,3 +99,44 @@ def test_values_are_split_at_commas_outside_brackets():
     }
     with pytest.raises(UserError, match="key=a,b"):
         parse_varied(["env"])
+
+
+CASES = """
+import json
+from mtrl_jax import Environment, Task
+env = Environment([Task(prompt, {"a": label}) for prompt, label in json.load(open("rows.json"))])
+"""
+
+
+@pytest.mark.parametrize(
+    "edited", [[["one", 2], ["two", 2]], [["one", 1], ["too", 2]], [["one", 1]]]
+)
+def test_a_result_or_an_unfinished_run_does_not_outlive_an_edit_to_its_data(edited):
+    Path("cases.py").write_text(CASES)
+    Path("rows.json").write_text(json.dumps([["one", 1], ["two", 2]]))
+    folder, recipe = SweepFolder("out"), load_recipe("tiny", env="cases.py:env")
+    with folder.writing():
+        folder.claim(folder.run("run"), recipe)
+        record = folder.finish("run", recipe, {})
+    folder.run("run").mkdir()
+    RunFolder(folder.run("run")).write_recipe(recipe)
+    assert folder.finished("run", recipe) == record and record["made_by"]["jax"]
+    Path("rows.json").write_text(json.dumps(edited))
+    forget_files()
+    with pytest.raises(UserError, match="environment or its data has changed"):
+        folder.finished("run", recipe)
+    with pytest.raises(UserError, match="environment or its data has changed"):
+        folder.claim(folder.run("run"), recipe)
+
+
+@pytest.mark.parametrize("code", ["mine.py:mine", "mine:mine"])
+def test_a_result_does_not_outlive_an_edit_to_a_module_that_its_code_imports(code):
+    Path("mine.py").write_text("import numpy\nfrom signs import SIGN\ndef mine(r): return SIGN * r")
+    Path("signs.py").write_text("SIGN = 1")
+    folder, recipe = SweepFolder("out"), load_recipe("tiny", advantage_method=code)
+    with folder.writing():
+        record = folder.finish("run", recipe, {})
+    assert folder.finished("run", recipe) == record
+    Path("signs.py").write_text("SIGN = -1")
+    with pytest.raises(UserError, match="module signs has changed"):
+        folder.finished("run", recipe)

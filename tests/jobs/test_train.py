@@ -64,13 +64,19 @@ def test_tiny_learns_with_no_alarm(tiny_run):
 
 
 def test_every_metric_is_in_the_reference(tiny_run):
-    documented = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
-    names = [
-        name
+    documented, prefixes = set(), [""]
+    for line in (ROOT / "docs/reference.md").read_text().splitlines():
+        if line.startswith(("| Under ", "| Others ")):
+            prefixes = re.findall("`(.*?)`", line) or [""]
+        elif line.startswith("| `"):
+            names = re.findall("`(.*?)`", line.split("|")[1])
+            family = names.pop(0) if names[0].endswith("/") else ""
+            documented |= {prefix + family + name for prefix in prefixes for name in names}
+    logged = {
+        re.sub(r"_\d+$", "_{k}", re.sub("(tool_calls|components)/.*", r"\1/NAME", name))
         for name in RunFolder(tiny_run).metrics()[-1]
-        if not re.search("tool_calls/|components/", name)
-    ]
-    assert {re.sub(r"_\d+$", "_", name.rpartition("/")[2]) for name in names} <= documented
+    }
+    assert logged - documented == {"step"}
 
 
 @only_on_a_cpu

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -27,6 +29,8 @@ from mtrl_jax.runs.best import best_step
 from mtrl_jax.runs.checkpoints import Checkpoints
 from mtrl_jax.runs.folder import RunFolder, new_folder
 from mtrl_jax.runs.tracking import Tracker
+from mtrl_jax.training import loop
+from mtrl_jax.training.learner import Learner
 from mtrl_jax.training.scheduler import Scheduler
 
 QUIET = {"progress": False, "mlflow_experiment": None}
@@ -180,3 +184,52 @@ def test_a_run_that_learned_nothing_says_so_and_why(quick, capsys):
 def test_a_reward_that_pays_for_failing_is_named_in_training(quick):
     result = train("tiny", "run", progress=False, reward=lambda e: -field_reward(e).total, **quick)
     assert "reward_inverted" in {finding.code for finding in result.findings}
+
+
+@pytest.mark.parametrize(("during", "saved"), [("validation", 2), ("update", 1)])
+def test_an_interrupt_loses_no_step_of_a_whole_model(quick, monkeypatch, during, saved):
+    owner, name = (loop, "_validate") if during == "validation" else (Learner, "_shorten")
+    original, steps = getattr(owner, name), []
+
+    def interrupted(*arguments):
+        if len(steps) == 2:  # steps 0 and 1
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted)
+    keys = quick | QUIET | {"save_every": 10, "loss_fn": "cross_entropy"}
+    with pytest.raises(KeyboardInterrupt):
+        train("tiny", "run", on_step=steps.append, **keys)
+    assert Checkpoints(Path("run")).steps() == [0, saved]
+    monkeypatch.setattr(owner, name, original)
+    rows = train("tiny", "run", resume=True, progress=False).metrics
+    assert [row["step"] for row in rows] == [0, 1, 2] and "val/success_rate" in rows[-1]
+
+
+def test_a_checkpoint_that_does_not_fit_is_one_line_with_the_cause():
+    code = """
+import pathlib, resource, jax.numpy as jnp
+from mtrl_jax.runs.checkpoints import Checkpoints
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+weights = {str(n): jnp.arange(100_000) for n in range(20)}
+try:
+    Checkpoints(pathlib.Path()).save(1, weights, weights)
+except Exception as error:
+    print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "File too large" in done.stdout and "Traceback" not in done.stderr
+
+
+def test_mlflow_gets_the_steps_that_a_kill_kept_from_it_and_any_metric_name(tmp_path):
+    odd = ["reward_components//orders", "tool_calls/a/../b", "tool_calls/", "x" * 300]
+    rows = [{"step": n, "training/global_step": n} | dict.fromkeys(odd, 1) for n in (1, 2, 3)]
+    first = Tracker(tmp_path / "run", "mtrl")
+    first.log_metrics(1, rows[0])
+    assert first.close() == ""
+    resumed = Tracker(tmp_path / "run", "mtrl", first.run_id)
+    resumed.log_missing_steps(rows)
+    assert resumed.close() == ""
+    logged = resumed._client.get_metric_history(first.run_id, "training/global_step")
+    assert sorted(metric.step for metric in logged) == [1, 2, 3]
+    assert len(resumed._client.get_run(first.run_id).data.metrics) == 5

@@ -1,3 +1,4 @@
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -77,7 +78,7 @@ def test_the_steps_lower_for_accelerators(platform, family, monkeypatch):
     policy.model.placement.map_lanes.cache_clear()
     policy.passes.gradient_step(Objective(), False)(*inputs)
     policy.model.placement.map_lanes.cache_clear()
-    assert "xbf16>" in lowered.pop()
+    assert re.search(r"dot_general.*xbf16>, tensor<\w+xbf16>\) -> tensor<\w+xf32>", lowered[-1])
     decoder = Decoder(config, 4096, Placement.local())
     decoder.load(policy.weights, 0)
     lowered.clear()

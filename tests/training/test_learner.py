@@ -228,6 +228,19 @@ def test_a_token_loss_that_needs_no_advantage_is_not_skipped():
     assert flat(random_learner().gradient(batch, "cross_entropy")[0]).any()
 
 
+def test_a_users_loss_gets_its_true_gradient_where_there_is_no_advantage():
+    def floor(logprobs, sampling_logprobs, advantages):
+        return -logprobs * advantages + jnp.maximum(-4.5 - logprobs, 0)
+
+    batch = as_batch([(turns, 0 * own) for turns, own in random_episodes(1)])
+    learner = random_learner()
+    assert (learner.policy.score(batch)[0] < -4.5).any()
+    expected, _ = learner.gradient(
+        batch, jax.jit(lambda t: (t.weights * jnp.maximum(-4.5 - t.logprobs, 0)).sum())
+    )
+    assert flat(expected).any() and is_close(learner.gradient(batch, floor)[0], expected)
+
+
 def test_any_optax_optimizer_is_followed_exactly():
     learner, batch = random_learner(optimizer=optax.sgd(0.1)), as_batch(random_episodes(1))
     start, (gradient, _) = learner.policy, learner.gradient(batch, OBJECTIVE)

@@ -84,6 +84,7 @@ def test_an_episodes_logprobs_are_the_samplers(start, groups):
     for episode, ours in zip(groups[0], start.logprobs(groups[0]), strict=True):
         recorded = [logprob for sample in episode.samples for logprob in sample.logprobs]
         assert ours == pytest.approx(recorded, abs=0.1)
+        assert np.abs(ours - recorded).mean() < 0.005
 
 
 def test_a_collector_draws_as_train_does_and_takes_new_weights(start, groups, tiny_run):

@@ -45,9 +45,9 @@ def test_the_logged_kl_is_that_of_the_weights_that_were_kept(rate, bound, is_on_
             ([replace(t, logprobs=plain_logprobs(start, t).tolist()) for t in turns], advantages)
             for turns, advantages in episodes
         ]
-    else:
-        learner.policy = replace(learner.policy, version=1)
-    logged = learner.step(as_batch(episodes), "importance_sampling", scale=rate, max_kl=bound)
+    # Otherwise they are another model's episodes, with this policy's version number.
+    options = {"scale": rate, "max_kl": bound, "sampled_by_policy": is_on_policy}
+    logged = learner.step(as_batch(episodes), "importance_sampling", **options)
 
     before, after = (
         np.concatenate([plain_logprobs(weights, t) for turns, _ in episodes for t in turns])

@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mtrl_jax.diagnostics.audit import predictor
+from mtrl_jax.diagnostics.audit.wording import rare_words, words
 from mtrl_jax.envs.environment import SPLITS, Environment, World
-from mtrl_jax.envs.fingerprints import has_own_id, rare_words, words
+from mtrl_jax.envs.identity import has_own_id
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.values import canonical, spelling, to_json
 from mtrl_jax.records import Finding, Task

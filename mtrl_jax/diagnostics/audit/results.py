@@ -8,8 +8,8 @@ from typing import Any
 from mtrl_jax.diagnostics.audit import predictor
 from mtrl_jax.diagnostics.audit.data import commonest_labels, giveaways
 from mtrl_jax.diagnostics.audit.tools import Probes, by_tool
+from mtrl_jax.diagnostics.audit.wording import words
 from mtrl_jax.envs.environment import Environment
-from mtrl_jax.envs.fingerprints import words
 from mtrl_jax.envs.values import spelling
 from mtrl_jax.records import Finding, Task
 
