@@ -22,6 +22,7 @@ _VALUE = r"=)[^&#\s\\\"'<>,)]+"
 _ANY_PARAMETER = re.compile(rf"([?&][\w.%-]{{1,80}}{_VALUE}")
 _SECRET_PARAMETER = re.compile(rf"(?i)([?&](?:amp;)?(?:{_CREDENTIAL_NAME}){_VALUE}")
 _BEARER = re.compile(r"([Bb]earer )(?=[A-Za-z._~+/=-]*\d)[\w.~+/=-]{8,}")
+_ANY_BEARER = re.compile(r"([Bb]earer )[\w.~+/=-]{8,}")
 _SECRET_FIELD = re.compile(rf"(?i)(?:.*[_-])?(?:{_CREDENTIAL_NAME})")
 _SECRET_VARIABLE = re.compile(r"(?i)(^|_)(KEY|TOKEN|SECRET|PASSWORD)($|_(?!(PATH|FILE|DIR)$))")
 _SHORTEST_SECRET = 12
@@ -49,7 +50,9 @@ def hide_credentials(text: str) -> str:
 
 def hide_secrets(text: str) -> str:
     """For an error or a setting, where any value in a URL's query may be a signature or a key."""
-    return _ANY_PARAMETER.sub(rf"\1{HIDDEN}", hide_credentials(text))
+    for pattern in (_ANY_PARAMETER, _ANY_BEARER):
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return hide_credentials(text)
 
 
 def hide_secret_fields(value: Any) -> Any:

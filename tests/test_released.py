@@ -65,7 +65,8 @@ def test_a_released_recipe_keeps_every_key():
 def test_a_recipe_of_format_2_keeps_every_key_and_is_no_edit():
     path = RELEASED / "recipe_2.yaml"
     stored = yaml.safe_load(path.read_text())
-    assert with_current_defaults(stored) == (recipe := load_recipe(path).plain())
+    recipe = load_recipe(path).plain()
+    assert recipe == with_current_defaults(stored) | {"split_method": "rank"}
     assert stored.pop("format_version") == 2 and stored.items() <= recipe.items()
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mtrl_jax.algorithms.sequences import count_tokens
-from mtrl_jax.envs.values import canonical
+from mtrl_jax.envs.values import spelling
 from mtrl_jax.records import Episode, Group, Metrics, Score, Task
 from mtrl_jax.runs.success import measure_success, rates_by_task, scored_attempts
 from mtrl_jax.settings import LoggingSettings, ValidationSettings
@@ -65,7 +65,7 @@ def constant_success(tasks: Sequence[Task]) -> float | None:
     if not tasks or not all(task.labels for task in tasks):
         return None
     best: Counter[str] = Counter()
-    for (env, _), count in Counter((t.env, canonical(t.labels)) for t in tasks).items():
+    for (env, _), count in Counter((t.env, spelling(t.labels)) for t in tasks).items():
         best[env] = max(best[env], count)
     return best.total() / len(tasks)
 

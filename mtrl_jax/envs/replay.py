@@ -13,7 +13,7 @@ from mtrl_jax.envs.calling import call
 from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.tables import column_key
 from mtrl_jax.envs.tools import Tool, as_tool
-from mtrl_jax.envs.values import canonical, parse_cell, to_json
+from mtrl_jax.envs.values import canonical, parse_cell, spelling, to_json
 from mtrl_jax.errors import UserError, message_of
 from mtrl_jax.io.files import read_json_lines, read_json_object
 from mtrl_jax.redaction import hide_credentials
@@ -55,6 +55,13 @@ class TableReplay:
     def __init__(self, lookups: Mapping[str, Lookup], rows: Sequence[Row]) -> None:
         self.lookups = lookups
         self._index: dict[str, dict[Hashable, Row]] = defaultdict(dict)
+        # Parsed, the versions 3.1 and 3.10 would be one number.
+        self._text_columns = {
+            column
+            for column in {column for lookup in lookups.values() for column in lookup.returns}
+            if len({canonical(row[column], False) for row in rows})
+            < len({spelling(row[column]) for row in rows})
+        }
         for name, lookup in lookups.items():
             for row in rows:
                 self._index[name].setdefault(lookup.key_of(row), row)
@@ -67,7 +74,10 @@ class TableReplay:
         row = own_row if lookup.key_of(own_row) == key else self._index[name].get(key)
         if row is None:
             raise ValueError("No record matches these arguments.")
-        return {column: parse_cell(row[column]) for column in lookup.returns}
+        return {
+            column: row[column].strip() if column in self._text_columns else parse_cell(row[column])
+            for column in lookup.returns
+        }
 
 
 def record_tools(tools: Sequence[Tool | Callable[..., Any]], path: str | Path) -> list[Tool]:

@@ -18,7 +18,7 @@ from mtrl_jax.io.files import (
     read_json,
     read_json_lines,
     read_text,
-    read_text_and_encoding,
+    read_text_and_doubt,
 )
 from mtrl_jax.records import Finding
 
@@ -73,19 +73,8 @@ def cell_text(value: Any) -> str:
 
 
 def encoding_findings(path: Path) -> list[Finding]:
-    """A file that is not Unicode does not say what it is, so the user should see the guess."""
-    if path.suffix.lower() == ".parquet":
-        return []
-    text, encoding = read_text_and_encoding(path)
-    sample = re.search(r"[^\0-\x7f].{0,40}", text)
-    if encoding.startswith("utf") or not sample:
-        return []
-    line = text.count("\n", 0, sample.start()) + 1
-    message = (
-        f"{path} is not UTF-8, and was read as {encoding}, so that line {line} has "
-        f"{sample[0]!r}. If that is garbled, save the file as UTF-8."
-    )
-    return [Finding("warning", "encoding_guessed", message)]
+    doubt = "" if path.suffix.lower() == ".parquet" else read_text_and_doubt(path)[1]
+    return [Finding("warning", "encoding_guessed", doubt)] if doubt else []
 
 
 def _csv_rows(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:

@@ -1,7 +1,9 @@
 """Progress and findings on standard error. Standard output is for results."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -11,6 +13,11 @@ from mtrl_jax.records import Finding
 from mtrl_jax.redaction import printable
 
 STYLES = {"error": "red", "warning": "yellow", "info": ""}
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger("mtrl_jax").warning(printable(message))
 
 
 class Display:

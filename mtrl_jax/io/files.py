@@ -10,6 +10,7 @@ from typing import Any
 import chardet
 
 from mtrl_jax.errors import UserError
+from mtrl_jax.io.display import warn_once
 from mtrl_jax.redaction import hide_credentials
 
 MEGABYTE = 1 << 20
@@ -37,10 +38,14 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """The file's text, with line ends as "\\n"."""
-    return read_text_and_encoding(path, limit)[0]
+    text, doubt = read_text_and_doubt(path, limit)
+    if doubt:
+        warn_once(doubt)
+    return text
 
 
-def read_text_and_encoding(path: Path, limit: int = MAX_FILE_BYTES) -> tuple[str, str]:
+def read_text_and_doubt(path: Path, limit: int = MAX_FILE_BYTES) -> tuple[str, str]:
+    """A file that is not Unicode does not say what it is, so the user should see the guess."""
     data = read_bytes(path, limit)
     detected = chardet.detect(
         data, max_bytes=limit, include_encodings=_ENCODINGS, compat_names=False
@@ -54,7 +59,14 @@ def read_text_and_encoding(path: Path, limit: int = MAX_FILE_BYTES) -> tuple[str
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path}, line {line}: a NUL character is not text. Remove it.")
-    return re.sub(r"\r*\n|\r", "\n", text), encoding
+    text = re.sub(r"\r*\n|\r", "\n", text)
+    if encoding.startswith("utf") or not (sample := re.search(r"[^\0-\x7f].{0,40}", text)):
+        return text, ""
+    line = text.count("\n", 0, sample.start()) + 1
+    return text, (
+        f"{path} is not UTF-8, and was read as {encoding}, so that line {line} has "
+        f"{sample[0]!r}. If that is garbled, save the file as UTF-8."
+    )
 
 
 def read_json(path: Path) -> Any:

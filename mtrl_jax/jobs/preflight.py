@@ -144,6 +144,8 @@ def _check_warm_start_from(recipe: Recipe, run: RunFolder) -> None:
     theirs = source.recipe()
     choose_steps(source, 0)
     for key in Recipe.keys_with(SHAPE):
+        if key == "model_name_or_path" and "base_model" in source.notes():
+            continue  # a folder may move, since its files are compared
         if getattr(theirs, key) != getattr(recipe, key):
             raise UserError(f"warm_start_from: {source.path} has {key}={getattr(theirs, key)}.")
     if source.base.exists() and run.is_writer:

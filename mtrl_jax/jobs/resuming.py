@@ -30,6 +30,8 @@ def resumed_recipe(
     if recipe.answer_format == "auto":
         recipe = recipe.updated(answer_format=saved.answer_format)
     before, may_change = saved.plain(), Recipe.keys_with(RESUMABLE)
+    if "base_model" in run.notes():  # a folder may move, since its files are compared
+        may_change.append("model_name_or_path")
     for key, value in recipe.plain().items():
         if getattr(recipe, key) == PYTHON_OBJECT:
             raise UserError(f"This run's {key} was passed from Python. Pass it again to resume.")

@@ -14,7 +14,7 @@ from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.submit import REMINDER
 from mtrl_jax.envs.tools import Tool, output_text
 from mtrl_jax.envs.values import canonical
-from mtrl_jax.errors import RunError, message_of, suggest
+from mtrl_jax.errors import RunError, UserError, message_of, suggest
 from mtrl_jax.records import (
     CallKind,
     Ending,
@@ -155,9 +155,11 @@ class Rollout:
             )
             self.toolbox = await self.thread.call(environment.toolbox, world)
             if overrides(world, "first_message"):
-                task = replace(
-                    task, prompt=str(await self.thread.call(world.first_message)), messages=()
-                )
+                if task.messages:
+                    raise UserError(
+                        f"Task {task.id} has messages, and its world has a first_message. Keep one."
+                    )
+                task = replace(task, prompt=str(await self.thread.call(world.first_message)))
         self.messages = environment.opening(task, self.toolbox)
         if submit := environment.submit_tool(self.task, self.toolbox):
             self.toolbox[submit.name], self._submits = submit, True

@@ -1,6 +1,7 @@
 """Orbax checkpoints of the trainable weights and the optimizer, one folder per step."""
 
 import logging
+import os
 import re
 import shutil
 import sys
@@ -92,9 +93,9 @@ def _shapes(tree: Any) -> dict[tuple[str, ...], tuple[int, ...]]:
 
 
 def _brief(error: Exception) -> str:
-    # TensorStore quotes the system's own words after several long paths.
-    if cause := re.search(r"OS error \d+: [^\]]*", text := describe(error)):
-        return cause[0]
+    # TensorStore attaches the system's error number after several long paths.
+    if code := re.search(r"os_error_code='(\d+)'", text := describe(error)):
+        return f"{os.strerror(int(code[1]))}."
     return text.splitlines()[0][:160]
 
 

@@ -1,11 +1,9 @@
 """Episodes as JSON Lines. A turn stores only what it adds to the turn before."""
 
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any
 from mtrl_jax.chat.messages import INVALID_CALL
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
+from mtrl_jax.io.display import warn_once
 from mtrl_jax.io.files import write_text
 from mtrl_jax.records import (
     Continuation,
@@ -65,7 +64,7 @@ def read_episodes(path: str | Path) -> list[list[Episode]]:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if damaged:
-        _warn_once(f"{path}, line {', '.join(map(str, damaged[:8]))}: not an episode, so skipped.")
+        warn_once(f"{path}, line {', '.join(map(str, damaged[:8]))}: not an episode, so skipped.")
     return list(groups.values())
 
 
@@ -76,11 +75,6 @@ def as_entries(groups: Sequence[Group]) -> list[dict[str, Any]]:
 
 def from_entries(entries: Sequence[dict[str, Any]]) -> list[Group]:
     return [list(map(_episode, group)) for _, group in groupby(entries, itemgetter("group"))]
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
 
 
 def _line(entry: dict[str, Any]) -> str:

@@ -38,8 +38,9 @@ class Success:
     @property
     def interval(self) -> list[float]:
         """95% bounds. A missing task could have gone either way."""
-        low = interval(self.at_worst * self.tasks, self.tasks)[0]
-        return [low, interval(self.at_best * self.tasks, self.tasks)[1]]
+        successes = self.rate * (self.tasks - self.missing)
+        low = interval(successes, self.tasks)[0]
+        return [low, interval(successes + self.missing, self.tasks)[1]]
 
     @classmethod
     def held_out(cls, row: Metrics) -> "Success | None":

@@ -71,7 +71,8 @@ class SweepFolder:
     def claim(self, run: Path, recipe: Recipe, with_code: bool = True) -> None:
         """Notes what a run is about to be made from. One that goes on must have the same."""
         inputs = {"data": data_digest(recipe), "code": code_digests(recipe) if with_code else {}}
-        note = run.with_name(f"{run.name}.json")
+        note = self._runs / ".inputs" / f"{run.name}.json"
+        note.parent.mkdir(exist_ok=True)
         if RunFolder(run).exists and note.exists():
             _require_same_inputs(read_json_object(note), recipe, run)
         write_text(note, json.dumps(inputs) + "\n")

@@ -50,7 +50,6 @@ def _conversation(entry: Any, default_tools: Sequence[ToolSchema]) -> Conversati
     if "messages" not in entry:
         raise UserError(f"expected the key 'messages', but found {', '.join(entry) or 'none'}.")
     given = _unpacked(entry["messages"])
-    given = list(map(_as_tool_call, given)) if isinstance(given, list) else given
     messages = clean_messages(given)
     for index, (message, original) in enumerate(zip(messages, given, strict=True)):
         if (weight := original.get("weight")) not in (None, 0, 1):
@@ -71,17 +70,6 @@ def _unpacked(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
         return value
-
-
-def _as_tool_call(message: Any) -> Any:
-    """From the older `function_call` form, and from a refusal that stands apart."""
-    if not isinstance(message, dict):
-        return message
-    if message.get("function_call"):
-        return message | {"tool_calls": [{"function": message["function_call"]}]}
-    if message.get("refusal") and not message.get("content"):
-        return message | {"content": message["refusal"]}
-    return message | {"role": "tool"} if message.get("role") == "function" else message
 
 
 def _as_tool(tool: Any) -> Any:

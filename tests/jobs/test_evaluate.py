@@ -105,6 +105,7 @@ def test_a_folder_of_domains_is_one_table(tmp_path):
             "--endpoint",
             f"{url}/v1",
             "mlflow_experiment=null",
+            "split_method=rank",
             env={"COLUMNS": "200"},
         )
     assert result.returncode == 0, result.stderr

@@ -99,7 +99,7 @@ def test_the_zero_after_a_failure_is_no_score():
         chat(payload)
         report(payload, "/complete-rollout", Status="failed")
         report(payload, "/update-reward", Rewards=[0.0])
-        return 500, f"broke with Bearer AKIASECRET7 at {payload['base_url']}"
+        return 500, f"broke with Bearer AKIASECRET at {payload['base_url']}"
 
     episode = drive(agent)
     assert (episode.ending, episode.reward) == ("failed", None)

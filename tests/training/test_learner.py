@@ -238,7 +238,7 @@ def test_a_users_loss_gets_its_true_gradient_where_there_is_no_advantage():
     expected, _ = learner.gradient(
         batch, jax.jit(lambda t: (t.weights * jnp.maximum(-4.5 - t.logprobs, 0)).sum())
     )
-    assert flat(expected).any() and is_close(learner.gradient(batch, floor)[0], expected)
+    assert flat(expected).any() and is_close(learner.gradient(batch, floor)[0], flat(expected))
 
 
 def test_any_optax_optimizer_is_followed_exactly():
