@@ -19,8 +19,8 @@ Ending = Literal[
 ]
 """`crashed` is an agent's exception after a reply. The last two are never judged."""
 
-CallKind = Literal["tool", "unknown_tool", "malformed"]
-"""What a call was: of a tool, of a name that no tool has, or text that does not parse."""
+CallKind = Literal["tool", "unknown_tool", "malformed", "not_run"]
+"""What a call was: of a tool, of a name that no tool has, unparsed, or one that `check` refused."""
 
 Blame = Literal["policy", "outage", "code"]
 """Whose doing an attempt's end is: the policy's, the infrastructure's, or the user's code's."""

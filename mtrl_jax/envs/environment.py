@@ -14,10 +14,13 @@ from mtrl_jax.errors import UserError, suggest
 from mtrl_jax.records import Episode, Finding, Message, Task
 
 SPLITS = ("train", "val", "test")
-NOT_RUN = "This tool may destroy data, so a check does not run it."
 
 Script = Callable[[Task, random.Random], Any]
 """A scripted policy: yields tool calls, receives their results, and returns the answer."""
+
+
+class NotRun(ValueError):
+    """A check has kept a destructive tool from running."""
 
 
 class World:
@@ -157,7 +160,7 @@ class Environment:
 
 
 async def _refuse(arguments: object) -> None:
-    raise ValueError(NOT_RUN)
+    raise NotRun("This tool may destroy data, so a check does not run it.")
 
 
 def _as_tasks(tasks: Iterable[Any]) -> list[Task]:

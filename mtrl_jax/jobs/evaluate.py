@@ -119,7 +119,9 @@ class Evaluation:
         for finding in findings:
             self.display.finding(finding)
         if not (tasks := mixture.tasks(self.split)[: recipe.max_eval_tasks]):
-            raise UserError(f"The {self.split} split has no task. Try --split all.")
+            raise UserError(
+                f"The {self.split} split has no task. Try --split all, or split_method=rank."
+            )
         self.make_folder()
         ways = self.decodings
         if not any(part.score for part in mixture.parts.values()):

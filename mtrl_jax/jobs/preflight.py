@@ -49,7 +49,9 @@ def plan_training(recipe: Recipe, run: RunFolder, display: Display) -> Plan:
     if not any(part.score for part in mixture.parts.values()):
         display.say("No val/success_rate: the tasks have no labels, and the recipe no scorer.")
     if not mixture.tasks("val"):
-        display.say("No validation: no task is held out. Raise val_fraction or add tasks.")
+        display.say(
+            "No validation: no task is held out. Raise val_fraction, or set split_method=rank."
+        )
 
     is_scratch = recipe.model_name_or_path == SCRATCH
     model = None if is_scratch else open_model(recipe, run)

@@ -9,7 +9,7 @@ from typing import Any
 from mtrl_jax.chat.messages import INVALID_CALL, call_arguments, clean_messages, clean_tools
 from mtrl_jax.envs.answers import parse_answer
 from mtrl_jax.envs.calling import EpisodeThread
-from mtrl_jax.envs.environment import Environment, World
+from mtrl_jax.envs.environment import Environment, NotRun, World
 from mtrl_jax.envs.outages import is_outage
 from mtrl_jax.envs.submit import REMINDER
 from mtrl_jax.envs.tools import Tool, output_text
@@ -121,6 +121,7 @@ class Rollout:
         except Exception as error:
             if is_outage(error) or isinstance(error, RunError):  # not the policy's mistake
                 raise
+            kind = "not_run" if isinstance(error, NotRun) else kind
             text, is_error = f"Error: {message_of(error) or type(error).__name__}".strip(), True
         is_final = not is_error and self.toolbox[name].ends_episode
         self.tool_results.append(

@@ -102,20 +102,23 @@ def _brief(error: Exception) -> str:
 @contextmanager
 def _without_tracebacks() -> Iterator[None]:
     """When a write fails, Orbax logs it, and each other write then finds its event loop closed."""
-    report_unraisable, logger = sys.unraisablehook, logging.getLogger("absl")
+    report_unraisable = sys.unraisablehook
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
 
     def report_others(unraisable: Any) -> None:
         frames = traceback.extract_tb(unraisable.exc_traceback)
         if not (frames and frames[0].name == "call_soon_threadsafe"):
             report_unraisable(unraisable)
 
-    def has_no_traceback(record: logging.LogRecord) -> bool:
-        return not record.exc_info
+    def is_not_of_orbax(record: logging.LogRecord) -> bool:
+        frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+        return not any("orbax" in frame.filename for frame in frames)
 
     sys.unraisablehook = report_others
-    logger.addFilter(has_no_traceback)
-    try:
-        yield
-    finally:
-        logger.removeFilter(has_no_traceback)
-    sys.unraisablehook = report_unraisable  # not after a failure, whose other writes end later
+    for logger in loggers:
+        logger.addFilter(is_not_of_orbax)
+    yield
+    # Not after a failure, whose other writes end later.
+    sys.unraisablehook = report_unraisable
+    for logger in loggers:
+        logger.removeFilter(is_not_of_orbax)

@@ -157,7 +157,11 @@ def test_an_unnamed_index_is_no_input_and_repeated_ids_stay_together(tmp_path):
     rows = [{"": n, "order_id": n // 2, "state": n, "action": "x"} for n in range(40)]
     env = load_environment(write_sop(tmp_path, rows, inputs=()))
     assert env.input_columns == ["order_id", "state"]
-    assert [len({task.id for task in tasks}) for tasks in env.split().values()] == [14, 3, 3]
+    assert [len({task.id for task in tasks}) for tasks in env.split(method="rank").values()] == [
+        14,
+        3,
+        3,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -247,7 +251,8 @@ def test_ids_and_columns_are_found_however_they_are_spelt(tmp_path):
     rows = [{"order_id": n // 3, "state": n, "action": "x"} for n in range(90)]
     folder = write_sop(tmp_path, rows, inputs=["orderId", "State"], files={"LICENSE.pdf": "\0"})
     assert [
-        len({task.id for task in tasks}) for tasks in load_environment(folder).split().values()
+        len({task.id for task in tasks})
+        for tasks in load_environment(folder).split(method="rank").values()
     ] == [22, 4, 4]
     episode = play(folder, Puppet.saying(call_text("look_up", order_id="0"), ""))[0]
     assert (episode.task.prompt, episode.tool_results[0].output) == (

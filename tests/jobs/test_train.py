@@ -70,7 +70,7 @@ def test_every_metric_is_in_the_reference(tiny_run):
             prefixes = re.findall("`(.*?)`", line) or [""]
         elif line.startswith("| `"):
             names = re.findall("`(.*?)`", line.split("|")[1])
-            family = names.pop(0) if names[0].endswith("/") else ""
+            family = names.pop(0) if names and names[0].endswith("/") else ""
             documented |= {prefix + family + name for prefix in prefixes for name in names}
     logged = {
         re.sub(r"_\d+$", "_{k}", re.sub("(tool_calls|components)/.*", r"\1/NAME", name))

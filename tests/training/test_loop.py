@@ -83,8 +83,9 @@ def test_what_a_teacher_trained_on_is_not_held_out(quick, tiny_run):
     keys |= {"model_name_or_path": start, "teacher": tiny_run, "split_seed": 1}
     train("tiny", "run", progress=False, **keys)
     ours, theirs = (json.loads(Path(run, "tasks.json").read_text()) for run in ("run", tiny_run))
-    taught = {part for task in theirs["train"] for part in task}
-    assert ours["val"] and taught.isdisjoint(part for task in ours["val"] for part in task)
+    taught = {task_id for _, task_id, _ in theirs["splits"]["train"]}
+    held_out = [task_id for _, task_id, _ in ours["splits"]["val"]]
+    assert held_out and taught.isdisjoint(held_out)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any
 from mtrl_jax.diagnostics import metrics
 from mtrl_jax.diagnostics.audit import baseline, data, results, reward, tools
 from mtrl_jax.diagnostics.scorecard import scorecard
-from mtrl_jax.envs.environment import NOT_RUN, SPLITS, Script
+from mtrl_jax.envs.environment import SPLITS, Script
 from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
@@ -121,14 +121,12 @@ class Audit:
             yield Finding("warning", "no_reward", message)
             return
         calls = {
-            task.id: [probe.call for probe in sequence if not probe.fresh[0].startswith("Error: ")]
+            task.id: [probe.call for probe in sequence if probe.fresh[0].kind == "result"]
             for task, sequence in self._probes
         }
         working = {task: own[0] for task, own in calls.items() if own}
         scripts = reward.honest_policies(self.environment)
-        hung = any(
-            p.fresh[-1].startswith(tools.HUNG) for _, sequence in self._probes for p in sequence
-        )
+        hung = any(p.fresh[-1].kind == "hung" for _, sequence in self._probes for p in sequence)
         honest = self._play(
             {n: s for n, s in scripts.items() if not hung or n not in self.environment.policies}
         )
@@ -194,4 +192,4 @@ def _load(recipe: Recipe) -> Mixture:
 
 
 def _was_refused(episodes: Sequence[Episode]) -> bool:
-    return any(NOT_RUN in result.output for e in episodes for result in e.tool_results)
+    return any(result.kind == "not_run" for e in episodes for result in e.tool_results)

@@ -18,7 +18,9 @@ TASKS_TO_PREDICT = 120
 
 def label_leaks(environment: Environment, probes: Probes) -> Iterator[Finding]:
     for name in by_tool(probes):
-        said = [(task, [p.fresh[0] for p in own if p.call.name == name]) for task, own in probes]
+        said = [
+            (task, [p.fresh[0].text for p in own if p.call.name == name]) for task, own in probes
+        ]
         tasks, texts = [t for t, own in said if own], ["\n".join(own) for _, own in said if own]
         if copied := [found.field for found in giveaways(tasks, texts) if found.share >= 0.8]:
             evidence = f"returns the label '{copied[0]}'"
@@ -37,7 +39,7 @@ def can_be_predicted(environment: Environment, probes: Probes) -> bool:
     outputs = [probe.fresh[0] for _, own in probes for probe in own]
     return (
         bool(outputs)
-        and not any(text.startswith("Error") for text in outputs)
+        and all(output.kind == "result" for output in outputs)
         and not environment.policies
         and all(task.labels for task in tasks)
         and 1 < len(answers) <= min(len(tasks), TASKS_TO_PREDICT) / 20
@@ -46,7 +48,7 @@ def can_be_predicted(environment: Environment, probes: Probes) -> bool:
 
 def unpredictable_labels(visits: Probes) -> Iterator[Finding]:
     tasks = [task for task, _ in visits]
-    texts = ["\n".join([*(p.fresh[0] for p in own), task.prompt]) for task, own in visits]
+    texts = ["\n".join([*(p.fresh[0].text for p in own), task.prompt]) for task, own in visits]
     seen = texts, [spelling(task.labels) for task in tasks]
     predicted = max(predictor.nearest_neighbours(*seen), predictor.decision_tree(*seen)[0])
     if predicted <= (constant := commonest_labels(tasks)[1]) + 0.05 < 0.85:

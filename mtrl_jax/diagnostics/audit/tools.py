@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from mtrl_jax.chat.messages import tool_call
-from mtrl_jax.envs.environment import NOT_RUN, Environment
+from mtrl_jax.envs.environment import Environment
 from mtrl_jax.envs.tools import Tool
 from mtrl_jax.envs.values import as_schema_type, to_json
 from mtrl_jax.errors import UserError, describe
@@ -26,10 +26,14 @@ from mtrl_jax.settings import RolloutSettings
 CALL_TIMEOUT_S = 30.0
 CLOCK_TICK_S = 1.05
 """The last replay waits for this, so that a clock shows even if it counts whole seconds."""
-HUNG = "Error: no answer within"
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 _TEMPORARY = re.compile(rf"{re.escape(tempfile.gettempdir())}/(mtrl-|tmp)\w+")
 _MISSING = re.compile(r"Error: .*(invalid tool_name|unknown tool|not implemented)", re.I)
+
+
+class Outcome(NamedTuple):
+    kind: Literal["result", "error", "hung", "not_run"]
+    text: str
 
 
 @dataclass
@@ -39,8 +43,8 @@ class Probe:
     call: ToolCall
     guessed: bool = False
     """Whether some argument is a placeholder rather than the task's value."""
-    fresh: list[str] = field(default_factory=list)
-    interleaved: list[str] = field(default_factory=list)
+    fresh: list[Outcome] = field(default_factory=list)
+    interleaved: list[Outcome] = field(default_factory=list)
 
 
 Probes = list[tuple[Task, list[Probe]]]
@@ -77,7 +81,7 @@ class _Prober:
         # `submit` is ours, and needs no probing.
         self._settings, self._environment = settings, replace(environment, answer_schemas=None)
         self._timeout = min(settings.rollout_timeout, CALL_TIMEOUT_S)
-        self._hung: dict[str, str] = {}
+        self._hung: dict[str, Outcome] = {}
 
     async def run(self, tasks: Sequence[Task]) -> Probes:
         started = time.monotonic()
@@ -136,7 +140,7 @@ class _Prober:
         finally:
             await tear_down(rollout)
 
-    async def _call(self, rollout: Rollout, call: ToolCall) -> str:
+    async def _call(self, rollout: Rollout, call: ToolCall) -> Outcome:
         rollout.tool_results.clear()  # or a tool that ends the episode would end the probing
         if call.name not in self._hung:
             try:
@@ -144,9 +148,11 @@ class _Prober:
                 await asyncio.wait_for(answer, self._timeout)
                 return _comparable(rollout.tool_results[-1])
             except TimeoutError:
-                self._hung[call.name] = f"{HUNG} {self._timeout:g} s"
+                self._hung[call.name] = Outcome(
+                    "hung", f"Error: no answer within {self._timeout:g} s"
+                )
             except Exception as error:
-                return f"Error: {describe(error)}"
+                return Outcome("error", f"Error: {describe(error)}")
         return self._hung[call.name]
 
 
@@ -171,7 +177,7 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
             )
             yield Finding("error", "nondeterministic_tool", f"In two episodes, {evidence} {advice}")
 
-    outputs = {name: [probe.fresh[0] for probe in own] for name, own in of_tool.items()}
+    outputs = {name: [probe.fresh[0].text for probe in own] for name, own in of_tool.items()}
     if missing := [name for name, texts in outputs.items() if all(map(_MISSING.match, texts))]:
         message = f"Declared but not implemented: {', '.join(missing)}. Implement or remove them."
         yield Finding(
@@ -181,10 +187,11 @@ def tool_findings(probes: Probes, start_afresh: Callable[[], Probes]) -> Iterato
         message = f"These tools returned nothing on any task: {', '.join(silent)}."
         yield Finding("warning", "tool_returns_nothing", message)
     for name, texts in outputs.items():
-        if NOT_RUN in texts[0]:
+        kinds = {probe.fresh[0].kind for probe in of_tool[name]}
+        if "not_run" in kinds:
             message = f"{name} was not called, since by its own declaration it may destroy data."
             yield Finding("info", "tool_unchecked", message)
-        elif name not in missing and all(text.startswith("Error: ") for text in texts):
+        elif name not in missing and "result" not in kinds:
             if all(probe.guessed for probe in of_tool[name]):
                 message = (
                     f"{name} was not checked: no column or scripted policy gives its arguments."
@@ -215,9 +222,12 @@ def world_findings(episodes: Iterable[Episode]) -> Iterator[Finding]:
                 return
 
 
-def _comparable(result: ToolResult) -> str:
+def _comparable(result: ToolResult) -> Outcome:
     """Without what differs harmlessly: a temporary folder's name, or a result that is not read."""
-    return "done" if result.is_final else _TEMPORARY.sub("[folder]", result.output)
+    text = "done" if result.is_final else _TEMPORARY.sub("[folder]", result.output)
+    if result.kind == "not_run":
+        return Outcome("not_run", text)
+    return Outcome("error" if result.is_error else "result", text)
 
 
 def _filled(tool: Tool, task: Task) -> Probe:
@@ -254,7 +264,7 @@ def _looks_remembered(probe: Probe) -> bool:
     if first == second == third or {second, third} == set(probe.interleaved) - {first} == {second}:
         return True
     numbers = [
-        [len(text), *map(float, re.findall(r"-?\d+(?:\.\d+)?", text))] for text in probe.fresh
+        [len(text), *map(float, re.findall(r"-?\d+(?:\.\d+)?", text))] for _, text in probe.fresh
     ]
     return any(
         a != b and math.isclose(b - a, c - b) for a, b, c in zip(*numbers, strict=False)
@@ -263,9 +273,9 @@ def _looks_remembered(probe: Probe) -> bool:
 
 def _show_difference(probe: Probe) -> str:
     first = probe.fresh[0]
-    other = next(text for text in probe.fresh + probe.interleaved if text != first)
+    other = next(outcome for outcome in probe.fresh + probe.interleaved if outcome != first)
     arguments = ", ".join(f"{name}={value!r}" for name, value in probe.call.arguments.items())
-    return f"{probe.call.name}({arguments[:120]}) returned {_contrast(first, other)}."
+    return f"{probe.call.name}({arguments[:120]}) returned {_contrast(first.text, other.text)}."
 
 
 def _contrast(first: str, other: str) -> str:
