@@ -104,7 +104,7 @@ class TaskSettings(Settings):
 class WarmStartSettings(Settings):
     warm_start_from: Annotated[str | None, PATH, START] = None
     warm_start_demonstrations: Annotated[NonNegativeInt, START] = 0
-    warm_start_policy: Annotated[Code | None, START] = None
+    warm_start_policy: Annotated[Code | None, PATH, START] = None
     warm_start_file: Annotated[str | None, PATH, START] = None
     warm_start_epochs: Annotated[PositiveInt, START] = 1
     warm_start_batch_size: Annotated[PositiveInt, START] = 8

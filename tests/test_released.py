@@ -10,9 +10,13 @@ import yaml
 
 import mtrl_jax
 from mtrl_jax.cli import mtrl
+from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.jobs.resuming import resumed_recipe
 from mtrl_jax.recipe import BUILT_IN, is_built_in, load_recipe, with_current_defaults
+from mtrl_jax.records import Task
 from mtrl_jax.runs.folder import RunFolder
+from mtrl_jax.runs.sweep_folder import SweepFolder
+from mtrl_jax.training import held_out
 
 RELEASED = Path(__file__).parent / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
@@ -121,3 +125,32 @@ def test_a_released_run_resumes(tiny_run):
     assert "training/update_scale" not in result.metrics[2]
     drawn = mtrl_jax.read_episodes(run / "episodes/train-000002.jsonl")[0][0]
     assert "<final_output>" in drawn.messages[0]["content"]
+
+
+@pytest.mark.parametrize(("wording", "count"), [("Case {}", 40), ("CASE {}.", 44)])
+def test_a_run_of_format_2_keeps_its_splits(wording, count):
+    Path("run").mkdir()
+    shutil.copy(RELEASED / "tasks_2.json", "run/tasks.json")
+    env = mtrl_jax.Environment([Task(wording.format(n), {"n": n % 3}) for n in range(count)])
+    mixture = Mixture.of_env(load_recipe({"format_version": 2}, env=env))
+    held_out.keep_apart(mixture, held_out.read_record(RunFolder("run"), mixture), same_split=True)
+    validated = [task.prompt for task in mixture.tasks("val")]
+    assert validated[:6] == list(map(wording.format, [14, 28, 2, 27, 18, 10]))
+    assert len(mixture.tasks("all")) == count
+
+
+def test_an_episode_of_format_2_gets_the_facts_that_it_held_as_text():
+    ((episode,),) = mtrl_jax.read_episodes(RELEASED / "episodes_2.jsonl")
+    assert [result.kind for result in episode.tool_results] == ["unknown_tool", "tool"]
+    assert episode.reminded_turns == (1,) and episode.score.success and len(episode.samples) == 3
+
+
+def test_a_sweep_of_format_1_goes_on_with_its_splits_and_unknown_data_is_not_mixed():
+    published = RELEASED.parents[1] / "experiments/results/estimators/finished"
+    path = min(Path(shutil.copytree(published, "out/finished")).iterdir())
+    record, folder = json.loads(path.read_text()), SweepFolder("out")
+    recipe = folder.continuing(load_recipe(record["recipe"]))
+    assert record["format_version"] == 1 and recipe.split_method == "rank"
+    assert folder.finished(path.stem, recipe) == record
+    with pytest.raises(mtrl_jax.UserError, match="cannot be compared"):
+        folder.require_unedited(path.stem, record, recipe)

@@ -96,7 +96,8 @@ class Tracker:
                 with self._counting:
                     self._unsent[item[0]] -= 1
             except Exception as error:
-                self._cause = self._cause or printable(describe(error)[:300])
+                if item[0] != "traces" or not self._cause:  # a lost trace does not tell why
+                    self._cause = printable(describe(error)[:300])
                 if not self._is_up():
                     self._paused_until = time.monotonic() + RETRY_AFTER_S
 

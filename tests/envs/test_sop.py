@@ -5,6 +5,7 @@ from helpers import Puppet, call_text, completion, http_server, play, write_sop
 
 from mtrl_jax import UserError, check, evaluate, format_answer, load_environment, train
 from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.envs.replay import Lookup, TableReplay
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.training.demonstrations import gather_demonstrations
 
@@ -265,3 +266,9 @@ def test_a_replay_key_that_the_schema_lacks_is_found(tmp_path):
     specs = [{"name": "look_up", "parameters": {"properties": {"id": {"type": "string"}}}}]
     found = check(write_sop(tmp_path / "sop", files={"toolspecs.json": specs}))["findings"]
     assert any(f["code"] == "tool_failing" and "by 'order_id'" in f["message"] for f in found)
+
+
+def test_a_replayed_tool_keeps_cells_apart_that_would_parse_alike():
+    rows = [{"id": "a", "version": "3.1", "n": "1"}, {"id": "b", "version": "3.10", "n": "2"}]
+    replay = TableReplay({"find": Lookup(["id"], ["version", "n"])}, rows)
+    assert replay.answer(rows[0], "find", {"id": "b"}) == {"version": "3.10", "n": 2}

@@ -13,7 +13,16 @@ from pathlib import Path
 import pytest
 from helpers import Puppet, call_text, collector_for, play, wait_until
 
-from mtrl_jax import Environment, RunError, Sandbox, on_main_thread, weighted_reward
+from mtrl_jax import (
+    Environment,
+    RunError,
+    Sandbox,
+    Task,
+    World,
+    load_recipe,
+    on_main_thread,
+    weighted_reward,
+)
 from mtrl_jax.io.user_code import import_object
 
 PROMPTS = ["a", "b", "c", "d"]
@@ -171,3 +180,20 @@ def test_a_world_is_closed_while_its_tool_hangs():
     started = time.monotonic()
     (episode,) = play(Environment(["a"], world=Stuck, reward=one), acting(), rollout_timeout=0.3)
     assert episode.ending == "timed_out" and released.is_set() and time.monotonic() < started + 50
+
+
+def test_a_scripted_policy_is_found_beside_its_recipe():
+    Path("study").mkdir()
+    Path("study/f.py").write_text("def p(task, rng): return 'hi'")
+    Path("study/recipe.yaml").write_text("warm_start_policy: f.py:p")
+    assert import_object(load_recipe("study/recipe.yaml").warm_start_policy)(0, 0) == "hi"
+
+
+def test_a_tasks_messages_are_not_dropped_for_a_worlds_first_message():
+    class Game(World):
+        def first_message(self):
+            return "Move."
+
+    task = Task("go", messages=[{"role": "user", "content": "Play well."}])
+    (episode,) = play(Environment([task], world=Game, reward=one), acting())
+    assert episode.blame == "code" and "has messages" in episode.error

@@ -254,15 +254,15 @@ def test_with_several_updates_ratios_are_clipped_and_the_losses_part_ways():
     batch = as_batch(random_episodes(0) + random_episodes(3))
     batch = batch.with_tokens(sampling_logprobs=random_policy().score(batch)[0])
     weights = {}
+    bounds = {"gspo": {"clip_low": 0.9, "clip_high": 1.1}}
     for loss in ("importance_sampling", "ppo", "gspo"):
-        learner = random_learner()
-        assert learner.step(batch, loss, scale=0)["clip_frac"] == 0
-        metrics = learner.step(batch, loss, updates=4, scale=0.05)
+        learner, objective = random_learner(), Objective(loss, **bounds.get(loss, {}))
+        assert learner.step(batch, objective, scale=0)["clip_frac"] == 0
+        metrics = learner.step(batch, objective, updates=4, scale=0.05)
         assert (metrics["clip_frac"] > 0) == (loss != "importance_sampling")
         assert metrics["logprob_gap"] < 1e-5
-        assert (
-            learner.optimizer_state[1].count == 5 or loss == "gspo"
-        )  # which can clip a whole part
+        # GSPO clips one whole part of this batch, which then makes no optimizer step.
+        assert learner.optimizer_state[1].count == (4 if loss == "gspo" else 5)
         weights[loss] = flat(learner.policy.trainable)
     for one, other in (("ppo", "gspo"), ("ppo", "importance_sampling")):
         assert np.abs(weights[one] - weights[other]).max() > 1e-3
