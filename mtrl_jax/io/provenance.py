@@ -14,7 +14,14 @@ _CHECKOUT = Path(__file__).parents[2]
 @cache
 def provenance() -> dict[str, str | None]:
     """The `commit` of mtrl_jax, and the versions of the packages that its numbers depend on."""
-    return {"commit": _commit()} | {name: metadata.version(name) for name in _PACKAGES}
+    found: dict[str, str | None] = dict.fromkeys(("commit", *_PACKAGES))
+    # A copy of the source can be run without being installed.
+    with suppress(metadata.PackageNotFoundError):
+        found["commit"] = _commit()
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def _commit() -> str | None:
