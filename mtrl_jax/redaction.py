@@ -3,10 +3,13 @@
 Nothing that the policy reads or answers passes through here, except the text of an exception.
 """
 
+import html
 import json
 import os
 import re
+from functools import lru_cache
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 HIDDEN = "[hidden]"
 _URL_PART = r"[^/\s\\\"'<>?#]"
@@ -24,7 +27,10 @@ _SECRET_PARAMETER = re.compile(rf"(?i)([?&](?:amp;)?(?:{_CREDENTIAL_NAME}){_VALU
 _BEARER = re.compile(r"([Bb]earer )(?=[A-Za-z._~+/=-]*\d)[\w.~+/=-]{8,}")
 _ANY_BEARER = re.compile(r"([Bb]earer )[\w.~+/=-]{8,}")
 _SECRET_FIELD = re.compile(rf"(?i)(?:.*[_-])?(?:{_CREDENTIAL_NAME})")
-_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(KEY|TOKEN|SECRET|PASSWORD)($|_(?!(PATH|FILE|DIR)$))")
+_SECRET_VARIABLE = re.compile(
+    r"(?i)((^|_)(KEY|TOKEN|SECRET)|PASSWORD|PASSWD)($|_(?!(PATH|FILE|DIR)$))"
+)
+_KEY_OF_DATA = re.compile(r"(?i)(SORT|PARTITION|PRIMARY|GROUP|CACHE|PUBLIC)_KEY$")
 _SHORTEST_SECRET = 12
 """A shorter value, such as `none`, would be found in ordinary text."""
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -42,8 +48,8 @@ def hide_credentials(text: str) -> str:
     Other text stays as it is, and JSON stays valid.
     """
     for name in [*filter(_SECRET_VARIABLE.search, os.environ), *_named_variables]:
-        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
-            text = text.replace(secret, HIDDEN).replace(json.dumps(secret)[1:-1], HIDDEN)
+        for spelling in _spellings(name, os.environ.get(name, "").strip()):
+            text = text.replace(spelling, HIDDEN)
     text = _BEARER.sub(rf"\1{HIDDEN}", _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", text))
     return _LOGIN.sub(HIDDEN, text) if "://" in text else text
 
@@ -67,6 +73,21 @@ def hide_secret_fields(value: Any) -> Any:
         else hide_secret_fields(item)
         for name, item in value.items()
     }
+
+
+@lru_cache(256)
+def _spellings(name: str, secret: str) -> list[str]:
+    """As it is, in a URL or a page, and escaped as in a tool's JSON within an episode's JSON."""
+    if len(secret) < _SHORTEST_SECRET or _KEY_OF_DATA.search(name):
+        return []
+    found = {secret, quote(secret, safe=""), quote(secret), quote_plus(secret), html.escape(secret)}
+    for _ in range(3):
+        found |= {escaped[1:-1] for text in found for escaped in _quoted(text)}
+    return sorted(found, key=len, reverse=True)
+
+
+def _quoted(text: str) -> list[str]:
+    return [repr(text), json.dumps(text), json.dumps(text, ensure_ascii=False)]
 
 
 def printable(text: str) -> str:

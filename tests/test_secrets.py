@@ -4,6 +4,7 @@ import datetime
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -152,3 +153,16 @@ def test_a_result_over_the_limit_is_an_error_that_the_policy_reads():
     (episode,) = play(Environment([TASK], [dump]), Puppet.saying(call_text("dump"), "done"))
     assert "the limit is 1,000,000" in episode.tool_results[0].output
     assert len(repr(episode)) < 50_000
+
+
+@pytest.mark.parametrize("secret", ["abc123\"and\\more'", "abc123\nline two\né", "abc123/aws+key="])
+def test_a_key_is_hidden_however_it_is_escaped(secret, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", secret)
+    monkeypatch.setenv("SORT_KEY", "customer_name")
+
+    def fetch():
+        return {"plain": secret, "error": f"{secret!r}", "url": quote(secret, safe="")}
+
+    puppet = Puppet.saying(call_text("fetch"), "by customer_name")
+    text, (again,) = stored(play(Environment([TASK], [fetch]), puppet))
+    assert not has_secret(text) and again.final_text == "by customer_name"

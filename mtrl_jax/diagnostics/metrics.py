@@ -76,9 +76,7 @@ def success_by_decoding(by_decoding: Mapping[str, Sequence[Group]]) -> Metrics:
     rates = {"constant_success_rate": constant_success(tasks)}
     for way, groups in by_decoding.items():
         if success := measure_success(groups):
-            # Only the first way's missing tasks are reported, so the others' must not flatter.
-            is_first = way == next(iter(by_decoding))
-            rates[f"{way}_success_rate"] = success.rate if is_first else success.at_worst
+            rates[f"{way}_success_rate"] = success.rate
     return {name: rate for name, rate in rates.items() if rate is not None}
 
 

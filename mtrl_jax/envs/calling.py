@@ -8,13 +8,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from mtrl_jax.envs.main_thread import WrongThread, as_plain_error
 from mtrl_jax.io import event_loop
 
-_current: ContextVar["EpisodeThread"] = ContextVar("episode_thread")
+_current: ContextVar["EpisodeThread | None"] = ContextVar("episode_thread", default=None)
 
 
 class EpisodeThread:
@@ -87,13 +87,16 @@ class EpisodeThread:
         if not (calls := self._calls):
             calls = self._calls = queue.SimpleQueue()
             self._end_thread = weakref.finalize(self, calls.put, None)
-            threading.Thread(target=_serve, args=[calls], name="mtrl-call", daemon=True).start()
+            # The thread sees what the user's script has set, such as the precision of decimals.
+            context = copy_context()
+            context.run(_current.set, None)
+            threading.Thread(None, context.run, "mtrl-call", [_serve, calls], daemon=True).start()
         calls.put(work)
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Await `function`. A sync one runs in the thread of the episode whose call this is within."""
-    return await _current.get(EpisodeThread()).call(function, *arguments)
+    return await (_current.get() or EpisodeThread()).call(function, *arguments)
 
 
 def _serve(calls: queue.SimpleQueue[Callable[[], None] | None]) -> None:

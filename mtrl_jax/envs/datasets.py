@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from mtrl_jax.envs.tables import Table, cell_text, column_key, read_table
 from mtrl_jax.envs.values import parse_cell
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import read_text
-from mtrl_jax.records import Message, Task
+from mtrl_jax.records import Finding, Message, Task
 
 OWN_NAMES = ("prompt", "messages")
 USUAL_NAMES = {"question", "problem", "instruction", "query", "input", "text", "task", "prompts"}
 CONTEXT_NAMES = {"system", "systemprompt", "context", "passage", "choices", "options"}
+PROMPT_PARTS = {"system", "systemprompt", "tools"}
 ANSWER_NAMES = {"answer", "solution", "response", "output", "completion", "label", "target"}
 
 
@@ -29,6 +31,18 @@ def read_prompts(path: Path) -> list[Task]:
         except UserError as error:
             raise UserError(f"{path}, row {number}: '{column}' {error}") from error
     return tasks
+
+
+def unread_column_findings(path: Path, tasks: Sequence[Task]) -> list[Finding]:
+    """Such a column may be meant for the policy, or may be data for the reward."""
+    filled = {name for task in tasks for name, cell in task.data.items() if cell}
+    if not (unread := sorted(name for name in filled if column_key(name) in PROMPT_PARTS)):
+        return []
+    message = (
+        f"The policy does not read the column '{unread[0]}' of {path}, which is only the task's "
+        "`data`. Put a system message in the prompt's messages, and have an agent offer the tools."
+    )
+    return [Finding("warning", "unread_column", message)]
 
 
 def _task(row: dict[str, Any], column: str) -> Task:

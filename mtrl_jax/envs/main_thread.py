@@ -13,9 +13,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from mtrl_jax.errors import RunError, UserError
+from mtrl_jax.io.signals import handling
 
 _current: ContextVar["MainThread"] = ContextVar("main_thread")
 _set_handler = signal.signal
+STOP_SIGNAL = signal.SIGURG
+"""A process ignores it where it has no handler, so one that comes late does no harm."""
 
 
 class WrongThread(BaseException):
@@ -34,7 +37,7 @@ def on_main_thread(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]
     async def handed_over(*arguments: Any, **named: Any) -> Any:
         work = functools.partial(function, *arguments, **named)
         main_thread = _current.get(None)
-        return await asyncio.wrap_future(main_thread.submit(work)) if main_thread else work()
+        return await main_thread.call(work) if main_thread else work()
 
     return handed_over
 
@@ -44,6 +47,7 @@ class MainThread:
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._abandoned: Future[Any] | None = None
         if signal.signal is _set_handler:
             signal.signal = _set_handler_or_explain
 
@@ -56,20 +60,33 @@ class MainThread:
         finally:
             _current.reset(token)
 
-    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+    async def call(self, work: Callable[[], Any]) -> Any:
         self._calls.put((work, outcome := Future[Any]()))
-        return outcome
+        try:
+            return await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError:
+            if outcome.running():  # its rollout has timed out, and it holds up the whole job
+                self._abandoned = outcome
+                signal.pthread_kill(threading.main_thread().ident or 0, STOP_SIGNAL)
+            raise
 
     def wake(self) -> None:
-        self.submit(lambda: None)
+        self._calls.put((lambda: None, Future()))
 
     def serve(self, seconds: float) -> None:
         """Makes the next call, if one comes within that time."""
         with suppress(queue.Empty):
             work, outcome = self._calls.get(timeout=seconds)
+
+            def stop(*_: object) -> None:
+                if self._abandoned is outcome:
+                    raise SystemExit("The rollout has ended.")  # which `except Exception` lets pass
+
             if outcome.set_running_or_notify_cancel():
                 try:
-                    outcome.set_result(work())
+                    with handling(STOP_SIGNAL, stop):
+                        result = work()
+                    outcome.set_result(result)
                 except KeyboardInterrupt:
                     raise
                 except BaseException as error:
@@ -87,7 +104,7 @@ def as_plain_error(error: BaseException) -> Exception:
 def _set_handler_or_explain(signalnum: Any, handler: Any) -> Any:
     """Outside the main thread Python raises a ValueError, which graders take for a wrong answer."""
     is_ours = threading.current_thread().name.startswith("mtrl-")
-    if is_ours and signalnum == getattr(signal, "SIGALRM", None):
+    if is_ours and signalnum == signal.SIGALRM:
         raise WrongThread(
             "This code limits its time with SIGALRM, which works only on the main thread. Make it "
             "a plain function, and wrap it in mtrl_jax.on_main_thread."

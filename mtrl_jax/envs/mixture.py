@@ -13,7 +13,7 @@ from typing import Any
 from mtrl_jax.algorithms.seeds import derive_seed
 from mtrl_jax.envs.answers import format_answer
 from mtrl_jax.envs.builtin import BUILT_IN
-from mtrl_jax.envs.datasets import read_prompts
+from mtrl_jax.envs.datasets import read_prompts, unread_column_findings
 from mtrl_jax.envs.environment import SPLITS, Environment
 from mtrl_jax.envs.sop import licence_findings, load_sop
 from mtrl_jax.envs.submit import field_schemas
@@ -78,9 +78,11 @@ class Mixture:
             return cls.of_env(settings)
         path = Path(settings.dataset)
         tasks: Any = read_prompts(path)
+        findings = unread_column_findings(path, tasks)
         if settings.validation_dataset:
             tasks = {"train": tasks, "val": read_prompts(Path(settings.validation_dataset))}
-        return cls({Environment(tasks, findings=licence_findings(path.parent)): 1}, settings)
+        findings += licence_findings(path.parent)
+        return cls({Environment(tasks, findings=findings): 1}, settings)
 
     def unscored(self) -> "Mixture":
         """The same tasks and tools, for episodes that need no verdict."""

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -27,7 +28,7 @@ _MAX_LITERAL = 100_000
 
 
 def to_json(value: Any) -> Any:
-    """`value` in JSON's own types, whole. NaN becomes null."""
+    """`value` in JSON's own types, whole. NaN becomes null, and infinity a word."""
     return to_jsonable_python(_ordered(value), inf_nan_mode="null", fallback=_unwrapped)
 
 
@@ -133,6 +134,10 @@ def _ordered(value: Any) -> Any:
     """What pydantic would write differently in each process, or refuse, or strip of its names."""
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
+    if isinstance(value, float) and math.isinf(value):
+        return "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, dict) and len(set(map(str, value))) < len(value):  # as 1 and "1"
+        value = list(value.items())
     if isinstance(value, dict):
         return {key: _ordered(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
@@ -153,7 +158,11 @@ def _unwrapped(value: Any) -> Any:
     elif hasattr(value, "reset_index") and not value.index.is_unique:  # a Series
         value = list(value.items())
     elif hasattr(value, "keys") and hasattr(value, "__getitem__"):
-        value = dict(value)
+        names = list(value.keys())
+        # An SQL join's row may have two columns of one name.
+        value = (
+            dict(value) if len(set(names)) == len(names) else list(zip(names, value, strict=True))
+        )
     elif getattr(value, "dtype", None) in ("float32", "float16") and hasattr(value, "astype"):
         value = value.astype(str).astype(float).tolist()  # 3.3, not 3.299999952316284
     elif method := next((m for m in ("tolist", "to_dicts", "to_pylist") if hasattr(value, m)), ""):

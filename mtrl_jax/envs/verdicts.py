@@ -25,6 +25,8 @@ def as_reward(given: Any, turns: int) -> Reward:
 
 def as_score(given: Any) -> Score:
     if isinstance(given, Score):
+        if isinstance(given.success, float) and given.success not in (0, 1):
+            raise ValueError(f"A Score's success should be True or False, not {given.success!r}.")
         fields = {str(name): bool(right) for name, right in given.fields.items()}
         return Score(bool(given.success), bool(given.completed), fields)
     if given not in (0, 1):

@@ -50,7 +50,6 @@ def sweep(
     runs = list(product(range(base.seed, base.seed + seeds), range(len(grid))))
     planned = {run_name(labels[i], seed): recipes[i].updated(seed=seed) for seed, i in runs}
     with folder.writing():
-        forget_files()  # which may have read their data before it was edited
         finished = _finished_runs(folder, planned)
         for number, (seed, index) in enumerate(runs, 1):
             own = planned[name := run_name(labels[index], seed)]

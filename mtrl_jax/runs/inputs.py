@@ -22,6 +22,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:8]
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
 def code_digests(recipe: Recipe) -> dict[str, str]:
     """By the key that names the code."""
     digests = {key: digest(source) for key, value in recipe if (source := source_of(value))}
@@ -62,8 +67,7 @@ def _parts(recipe: Recipe) -> Iterator[Any]:
         if isinstance(name, str) and (path := Path(name)).is_absolute():
             for file in sorted(path.iterdir()) if path.is_dir() else [path]:
                 if file.is_file() and file.suffix in (".py", ".json", ".jsonl", ".csv"):
-                    with file.open("rb") as opened:
-                        yield hashlib.file_digest(opened, "sha256").hexdigest()
+                    yield file_digest(file)
 
 
 def _users_source(code: Any) -> str:

@@ -17,10 +17,12 @@ from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import local_path, read_json_object, unused_folder, write_text
+from mtrl_jax.io.opened_files import files_read
 from mtrl_jax.io.provenance import provenance
+from mtrl_jax.io.user_code import forget_files
 from mtrl_jax.recipe import VERSION_2_DEFAULTS, Recipe
 from mtrl_jax.runs.folder import LOCK, RunFolder
-from mtrl_jax.runs.inputs import code_digests, data_digest, digest
+from mtrl_jax.runs.inputs import code_digests, data_digest, digest, file_digest
 from mtrl_jax.settings import PATH, START
 
 FORMAT_VERSION = 2
@@ -31,6 +33,8 @@ class SweepFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = local_path(path)
         self._records, self._runs = self.path / "finished", self.path / "runs"
+        self._data_files: set[str] = set()
+        """All that were read so far, since a module that is imported again reads none."""
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -70,11 +74,13 @@ class SweepFolder:
 
     def claim(self, run: Path, recipe: Recipe, with_code: bool = True) -> None:
         """Notes what a run is about to be made from. One that goes on must have the same."""
-        inputs = {"data": data_digest(recipe), "code": code_digests(recipe) if with_code else {}}
+        inputs = self._inputs(recipe)
+        if not with_code:
+            del inputs["code"]
         note = self._runs / ".inputs" / f"{run.name}.json"
         note.parent.mkdir(exist_ok=True)
         if RunFolder(run).exists and note.exists():
-            _require_same_inputs(read_json_object(note), recipe, run)
+            self._require_same_inputs(read_json_object(note), recipe, run)
         write_text(note, json.dumps(inputs) + "\n")
 
     def require_unedited(self, name: str, record: Mapping[str, Any], recipe: Recipe) -> None:
@@ -105,15 +111,40 @@ class SweepFolder:
         if fixed:
             raise UserError(f"{path} was measured with another {fixed[0]}. Use another --out.")
         if not changed:
-            _require_same_inputs(record, recipe, path)
+            self._require_same_inputs(record, recipe, path)
         return None if changed else record
 
     def finish(self, name: str, recipe: Recipe, measured: Mapping[str, Any]) -> dict[str, Any]:
-        inputs = {"code": code_digests(recipe), "data": data_digest(recipe)}
-        made_from = {"recipe": self._keys(recipe), **inputs, "made_by": provenance()}
+        made_from = {"recipe": self._keys(recipe), **self._inputs(recipe), "made_by": provenance()}
         record = {"format_version": FORMAT_VERSION, **made_from, **measured}
         write_text(self._records / f"{name}.json", json.dumps(record) + "\n")
         return record
+
+    def _inputs(self, recipe: Recipe) -> dict[str, Any]:
+        forget_files()
+        with files_read() as paths:
+            data = data_digest(recipe)
+        self._data_files |= paths
+        existing = [Path(path) for path in sorted(self._data_files) if os.path.isfile(path)]
+        files = {os.path.relpath(path, self.path): file_digest(path) for path in existing}
+        return {"code": code_digests(recipe), "data": data, "files": files}
+
+    def _require_same_inputs(self, noted: Mapping[str, Any], recipe: Recipe, run: Path) -> None:
+        code = code_digests(recipe)
+        edited = [
+            f"code of {k}" for k, old in noted.get("code", {}).items() if code.get(k, old) != old
+        ]
+        if not edited and "data" in noted and noted["data"] != self._inputs(recipe)["data"]:
+            edited.append("environment or its data")
+        for name, old in noted.get("files", {}).items():
+            if (path := Path(os.path.normpath(self.path / name))).is_file() and file_digest(
+                path
+            ) != old:
+                edited.append(f"file {path}")
+        if edited:
+            raise UserError(
+                f"The {edited[0]} has changed since {run} was measured. Use another --out."
+            )
 
     def _keys(self, recipe: Recipe) -> dict[str, Any]:
         """With paths that still hold if the folder moves."""
@@ -138,14 +169,3 @@ def run_name(settings: Mapping[str, Any], seed: int) -> str:
     if not re.fullmatch(r"[a-z0-9_.=+-]{0,120}", words):
         words = re.sub(r"[^a-z0-9_.=+-]+", "_", words.lower())[-80:] + f"-{digest(settings)}"
     return f"{words}-seed{seed}".lstrip("-.")
-
-
-def _require_same_inputs(noted: Mapping[str, Any], recipe: Recipe, measured: Path) -> None:
-    code = code_digests(recipe)
-    edited = [f"code of {k}" for k, old in noted.get("code", {}).items() if code.get(k, old) != old]
-    if not edited and "data" in noted and noted["data"] != data_digest(recipe):
-        edited = ["environment or its data"]
-    if edited:
-        raise UserError(
-            f"The {edited[0]} has changed since {measured} was measured. Use another --out."
-        )

@@ -1,6 +1,7 @@
 """What a run writes down as it goes: in its folder, to MLflow and on the console."""
 
 import logging
+import math
 import shutil
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from mtrl_jax.envs.values import to_json
 from mtrl_jax.errors import RunError
 from mtrl_jax.io.background import Background
 from mtrl_jax.io.display import Display
+from mtrl_jax.io.signals import uninterrupted
 from mtrl_jax.model import hosts
 from mtrl_jax.recipe import Recipe
 from mtrl_jax.records import Group, Metrics, is_flat
@@ -62,8 +64,9 @@ class Journal:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
         try:
-            self._writer.close()
-            self._save_unsaved()
+            with uninterrupted():
+                self._writer.close()
+                self._save_unsaved()
         except OSError as failure:
             error = failure
         finally:
@@ -129,7 +132,8 @@ class Journal:
 
     def hold(self, row: Metrics, learner: Learner, drawn: int) -> None:
         """A step whose update is made. If the job ends before its checkpoint, it is saved then."""
-        progress = {"drawn": drawn, "last_fit": learner.last_fit, "metrics": to_json(row)}
+        finite = {k: v if v is None or math.isfinite(v) else None for k, v in row.items()}
+        progress = {"drawn": drawn, "last_fit": learner.last_fit, "metrics": to_json(finite)}
         self._unsaved = {"step": row["step"], "progress": progress, **learner.state}
         self._learner = learner
 

@@ -6,7 +6,6 @@ import pytest
 from helpers import arguments, mtrl
 
 from mtrl_jax import RunError, UserError, load_recipe, sweep
-from mtrl_jax.io.user_code import forget_files
 from mtrl_jax.jobs.summaries import show_sweep
 from mtrl_jax.recipe import parse_varied
 from mtrl_jax.runs.folder import RunFolder
@@ -122,7 +121,6 @@ def test_a_result_or_an_unfinished_run_does_not_outlive_an_edit_to_its_data(edit
     RunFolder(folder.run("run")).write_recipe(recipe)
     assert folder.finished("run", recipe) == record and record["made_by"]["jax"]
     Path("rows.json").write_text(json.dumps(edited))
-    forget_files()
     with pytest.raises(UserError, match="environment or its data has changed"):
         folder.finished("run", recipe)
     with pytest.raises(UserError, match="environment or its data has changed"):
@@ -140,3 +138,17 @@ def test_a_result_does_not_outlive_an_edit_to_a_module_that_its_code_imports(cod
     Path("signs.py").write_text("SIGN = -1")
     with pytest.raises(UserError, match="module signs has changed"):
         folder.finished("run", recipe)
+
+
+def test_a_result_does_not_outlive_an_edit_to_a_table_that_only_its_tools_read():
+    Path("cases.py").write_text(f"{CASES}\nTABLE = open('table.txt').read(); open('log', 'a')")
+    Path("rows.json").write_text('[["one", 1]]')
+    Path("table.txt").write_text("1")
+    folder, recipe = SweepFolder("out"), load_recipe("tiny", env="cases.py:env")
+    with folder.writing():
+        record = folder.finish("run", recipe, {})
+    Path("log").write_text("A file that it writes is no input.")
+    assert folder.finished("run", recipe) == record
+    Path("table.txt").write_text("2")
+    with pytest.raises(UserError, match="table.txt has changed"):
+        SweepFolder("out").finished("run", recipe)

@@ -1,8 +1,11 @@
 """Code that works in a plain script works as a tool, a world or a reward."""
 
 import asyncio
+import contextlib
 import contextvars
 import decimal
+import json
+import math
 import multiprocessing
 import signal
 import sqlite3
@@ -17,12 +20,14 @@ from mtrl_jax import (
     Environment,
     RunError,
     Sandbox,
+    Score,
     Task,
     World,
     load_recipe,
     on_main_thread,
     weighted_reward,
 )
+from mtrl_jax.envs.mixture import Mixture
 from mtrl_jax.io.user_code import import_object
 
 PROMPTS = ["a", "b", "c", "d"]
@@ -77,7 +82,7 @@ def test_an_episodes_sync_calls_share_a_thread(caplog):
             self.resources.callback(self.database.close)
             self.database.execute("create table sales (name)")
             user.set(self.task.prompt)
-            decimal.getcontext().prec = 3
+            decimal.setcontext(decimal.Context(prec=3))
 
         def tools(self):
             return [self.act]
@@ -197,3 +202,44 @@ def test_a_tasks_messages_are_not_dropped_for_a_worlds_first_message():
     task = Task("go", messages=[{"role": "user", "content": "Play well."}])
     (episode,) = play(Environment([task], world=Game, reward=one), acting())
     assert episode.blame == "code" and "has messages" in episode.error
+
+
+def test_a_call_that_hangs_on_the_main_thread_ends_with_its_rollout():
+    @on_main_thread
+    def act():
+        while True:
+            with contextlib.suppress(Exception):
+                time.sleep(60)
+
+    (episode,) = play(Environment(["a"], [act], reward=one), acting(), rollout_timeout=0.5)
+    assert episode.ending == "timed_out"
+
+
+def test_a_tool_sees_the_settings_of_the_script():
+    def act():
+        return str(decimal.Decimal(1) / 3)
+
+    with decimal.localcontext(prec=4):
+        assert outputs(play(Environment(["a"], [act], reward=one), acting())) == {"0.3333"}
+
+
+def test_a_result_loses_no_column_key_or_infinity():
+    def act():
+        database = sqlite3.connect(":memory:")
+        database.row_factory = sqlite3.Row
+        return [*database.execute("select 1 as id, 7 as id"), {1: "a", "1": "b"}, -math.inf]
+
+    (text,) = outputs(play(Environment(["a"], [act], reward=one), acting()))
+    assert json.loads(text) == [[["id", 1], ["id", 7]], [[1, "a"], ["1", "b"]], "-Infinity"]
+
+
+def test_a_share_is_no_success():
+    env = Environment(["a"], reward=one, score=lambda episode: Score(0.3))
+    (episode,) = play(env, Puppet.saying("hi"))
+    assert not episode.score.success and "True or False" in episode.error
+
+
+def test_a_datasets_system_column_is_not_passed_over_in_silence():
+    Path("rows.jsonl").write_text('{"system": "Answer in French.", "prompt": "Say hello"}')
+    (finding,) = Mixture.of_prompts(load_recipe({"dataset": "rows.jsonl"})).findings
+    assert finding.code == "unread_column" and "'system'" in finding.message

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -233,3 +234,20 @@ def test_mlflow_gets_the_steps_that_a_kill_kept_from_it_and_any_metric_name(tmp_
     logged = resumed._client.get_metric_history(first.run_id, "training/global_step")
     assert sorted(metric.step for metric in logged) == [1, 2, 3]
     assert len(resumed._client.get_run(first.run_id).data.metrics) == 5
+
+
+def test_a_second_interrupt_waits_for_the_last_save(quick, monkeypatch):
+    save = Checkpoints.save
+
+    def interrupt(row):
+        if row["step"]:
+            monkeypatch.setattr(Checkpoints, "save", interrupted_save)
+            raise KeyboardInterrupt
+
+    def interrupted_save(*arguments, **named):
+        signal.raise_signal(signal.SIGINT)
+        save(*arguments, **named)
+
+    with pytest.raises(KeyboardInterrupt):
+        train("tiny", "run", on_step=interrupt, **quick | QUIET | {"save_every": 10})
+    assert Checkpoints(Path("run")).steps() == [0, 1]

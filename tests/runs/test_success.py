@@ -9,7 +9,7 @@ from helpers import Puppet, collector_for, play_all
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtrl_jax import Environment, Task, load_environment, report, train
+from mtrl_jax import Environment, Task, load_environment, read_episodes, report, train
 from mtrl_jax.diagnostics.metrics import validation_metrics
 from mtrl_jax.diagnostics.scorecard import scorecard
 from mtrl_jax.recipe import Recipe
@@ -102,6 +102,9 @@ def test_a_run_names_the_tasks_that_an_outage_kept_from_validation(quick):
     keys = quick | {"max_steps": 1, "learning_rate": 0, "rollout_max_retries": 0}
     run = train("tiny", "run", env=replace(refund, world=world), on_step=steps.append, **keys)
     assert run.best_step == 0 and "8 tasks, of which 3 were not played" in run.verdict
+    sampled = read_episodes(run.out / "episodes/val_sampled-000001.jsonl")
+    successes = sum(episode.score.success for (episode,) in sampled if episode.score)
+    assert run.metrics[-1]["val/sampled_success_rate"] == pytest.approx(successes / 5)
     (finding,) = [finding for finding in run.findings if finding.code == "missing_tasks"]
     assert all(name in finding.message for name in away) and "restarting" in finding.message
     (made_by,) = json.loads((run.out / "run.json").read_text())["made_by"]
