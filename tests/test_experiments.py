@@ -46,7 +46,7 @@ def test_the_gpus_benchmark_runs_at_toy_sizes():
     by_part = {result["part"]: result for result in results}
     assert by_part["check"]["is_right"] and len(by_part["train_tiny"]["success"]) == 2
     assert by_part["time_workload"]["logprob_gap"] < 0.05 < by_part["time_baseline"]["ms_a_token"]
-    assert list(Path("out/profile").rglob("perfetto_trace.json.gz"))
+    assert list(Path("out/profile").rglob("*.trace.json.gz"))
 
 
 def test_quick_study_of_twc():

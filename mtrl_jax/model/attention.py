@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from mtrl_jax.model.precision import SAVED, from_storage, product, to_storage
+from mtrl_jax.model import runtime
+from mtrl_jax.model.precision import SAVED, from_storage, product, to_storage, transposed
 
 MASKED = -1e30
 
@@ -150,6 +151,9 @@ def _attend_backward(dtype: str, saved: Any, cotangent: Array) -> tuple[Attendin
     def tile_gradient(blocks_gradient: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
         tile, upstream, baseline, log_total, places, visits, visit_count = inputs
         tile_t, upstream_t = tile.mT, upstream.mT
+        if len(blocks) == 1 and runtime.on_cpu():
+            # XLA would fold these into the products, in a form that a CPU lacks in bfloat16.
+            tile_t, upstream_t = transposed(tile, dtype), transposed(upstream, dtype)
 
         def visit(step: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
             block = visits[step]

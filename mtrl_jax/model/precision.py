@@ -87,21 +87,21 @@ def weight_gradient(cotangent: Array, inputs: Array, dtype: str) -> Array:
 
     def on_cpu() -> Array:
         if cotangent.shape[1] <= inputs.shape[1]:
-            return product("ot,ti->oi", _transposed(cotangent, dtype), inputs, dtype)
-        flipped = product("it,to->io", _transposed(inputs, dtype), cotangent, dtype)
-        return _transposed(flipped, "float32")
+            return product("ot,ti->oi", transposed(cotangent, dtype), inputs, dtype)
+        flipped = product("it,to->io", transposed(inputs, dtype), cotangent, dtype)
+        return transposed(flipped, "float32")
 
     return jax.lax.platform_dependent(
         cpu=on_cpu, default=lambda: product("to,ti->oi", cotangent, inputs, dtype)
     )
 
 
-def _transposed(values: Array, dtype: str) -> Array:
+def transposed(values: Array, dtype: str) -> Array:
     """As a flat run of bits. XLA folds any other transpose into the product beside it."""
     rounded = from_storage(values, dtype)
     bits = jax.lax.bitcast_convert_type(rounded, f"uint{8 * rounded.dtype.itemsize}")
-    flat = jax.lax.optimization_barrier(bits.T.ravel())
-    return jax.lax.bitcast_convert_type(flat.reshape(values.shape[::-1]), dtype)
+    flat = jax.lax.optimization_barrier(bits.mT.ravel())
+    return jax.lax.bitcast_convert_type(flat.reshape(bits.mT.shape), dtype)
 
 
 linear.defvjp(_linear_forward, _linear_backward)

@@ -318,3 +318,12 @@ def test_without_an_adapter_an_update_reuses_the_states_memory_and_leaves_the_us
     assert all(array.is_deleted() for array in jax.tree.leaves(moments))
     assert flat(gradient).any()
     assert not np.array_equal(flat(start.trainable), flat(learner.policy.trainable))
+
+
+@pytest.mark.parametrize("length", [32, 64])
+def test_the_smallest_micro_batch_trains_in_bfloat16(length):
+    """With one tile and one block, XLA removes the loops that keep transposes out of products."""
+    learner = random_learner(replace(SMALL, dtype="bfloat16"))
+    learner.policy.passes.smallest_prefix, learner.policy.passes.lengths = 64, [length]
+    episodes = [([Sample([1, 2, 3], [4, 5], [-3.0, -3.0])], [1.0])]
+    assert flat(learner.gradient(as_batch(episodes), OBJECTIVE)[0]).any()
