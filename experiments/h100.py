@@ -32,7 +32,7 @@ from mtrl_jax.algorithms.packing import pack
 from mtrl_jax.model import runtime
 from mtrl_jax.model.config import read_config
 from mtrl_jax.model.huggingface import param_shapes
-from mtrl_jax.model.loading import with_gpu_kernels
+from mtrl_jax.model.loading import needs_remat, with_gpu_kernels
 from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.transformer import initial_weights, split_trainable
 from mtrl_jax.records import Sample, Sampling
@@ -223,8 +223,9 @@ def measure(devices, name, **keys):
     is_sharded = recipe.parallelism == "sharded"
     placement = Compiling(devices(4 if is_sharded else 1), is_sharded)
     config = read_config(CONFIGS[name])
-    config = replace(config, dtype="bfloat16", remat=True, lora_rank=recipe.lora_rank)
+    config = replace(config, dtype="bfloat16", lora_rank=recipe.lora_rank)
     config = replace(config, lora_alpha=recipe.lora_alpha)
+    config = replace(config, remat=needs_remat(config, recipe, recipe.kv_cache_tokens, placement))
     config = with_gpu_kernels(config, 9.0) if recipe.kernels == "auto" else config
     shapes = param_shapes(config, frozen=bool(config.lora_rank))
     weights = jax.eval_shape(partial(initial_weights, config), jax.random.key(0))

@@ -69,7 +69,7 @@ class Model:
                 "first, or lower the second."
             )
         placement = Placement.local(sharded=settings.parallelism == "sharded")
-        config = replace(config, remat=_needs_remat(config, settings, cache_tokens, placement))
+        config = replace(config, remat=needs_remat(config, settings, cache_tokens, placement))
         return cls(folder, revision, config, chat, window, cache_tokens, placement)
 
     def load_weights(self, seed: int = 0, trains: bool = True) -> Weights:
@@ -109,7 +109,7 @@ def _new_adapter(config: ModelConfig, seed: jax.Array) -> Weights:
     return initial_weights(config, jax.random.key(seed))["lora"]
 
 
-def _needs_remat(
+def needs_remat(
     config: ModelConfig, settings: ModelSettings, cache_tokens: int, placement: Placement
 ) -> bool:
     """Whether a micro-batch's activations are too large to keep for the backward pass."""
