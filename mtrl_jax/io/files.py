@@ -51,6 +51,8 @@ def read_text_and_doubt(path: Path, limit: int = MAX_FILE_BYTES) -> tuple[str, s
         data, max_bytes=limit, include_encodings=_ENCODINGS, compat_names=False
     )
     encoding = detected["encoding"] or "utf-8"
+    if not encoding.startswith("utf") and _is_mostly_utf8(data):
+        encoding = "utf-8"  # which names the stray byte's line, where a code page would garble all
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -112,6 +114,12 @@ def unused_folder(written: str | Path) -> Path:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} is not an empty folder. Choose a new or empty one.")
     return path
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    text = data.decode(errors="replace")
+    foreign = len(text) - len(text.encode("ascii", errors="ignore"))
+    return 4 * text.count("\ufffd") <= foreign
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:

@@ -384,3 +384,9 @@ def test_a_reply_of_weight_0_is_context_only():
         "the gold reply",
         True,
     )
+
+
+def test_a_stray_byte_does_not_garble_a_file_in_utf8(tmp_path):
+    (path := tmp_path / "mixed.txt").write_bytes("Müller, Peña, Zoë\n".encode() + b"caf\xe9\n")
+    with pytest.raises(UserError, match="line 2: not text"):
+        read_text(path)
