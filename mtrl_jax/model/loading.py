@@ -121,8 +121,12 @@ def needs_remat(
     weights = sum(shape.size * shape.dtype.itemsize for shape in shapes)
     # The sampler has a copy. Trained weights also have two gradients and Adam's two moments.
     copies = 2 if config.lora_rank else 6
-    used = copies * weights + cache_tokens * _cache_bytes_per_token(config)
-    return activations > (placement.memory // placement.lanes - used) / 2
+    # The longest prefix is held with its gradient in float32, and a copy of each.
+    tokens = cache_tokens + 3 * (settings.max_sequence_length or DEFAULT_WINDOW)
+    used = copies * weights + tokens * _cache_bytes_per_token(config)
+    # Sharding splits what is used, but not every activation.
+    spare = (placement.memory - placement.lanes * used) / len(placement.devices)
+    return activations > spare / 2
 
 
 def _cache_bytes_per_token(config: ModelConfig) -> int:

@@ -20,11 +20,13 @@ from mtrl_jax import Learner, RunError
 from mtrl_jax.model import cudnn, hopper, recurrence, runtime
 from mtrl_jax.model.attention import Partial, attend_masked
 from mtrl_jax.model.config import read_config
-from mtrl_jax.model.loading import with_gpu_kernels
+from mtrl_jax.model.loading import needs_remat, with_gpu_kernels
+from mtrl_jax.model.placement import Placement
 from mtrl_jax.model.precision import saved_for_backward
 from mtrl_jax.sampling import hopper_attention, paged_attention
 from mtrl_jax.sampling.decoder import Decoder
 from mtrl_jax.sampling.shapes import HOPPER_SHAPES
+from mtrl_jax.settings import ModelSettings
 from mtrl_jax.training import device_check, rows
 
 SHAPE = {
@@ -243,3 +245,20 @@ def test_a_wrong_sampler_stops_the_job(monkeypatch):
     decoder.load(policy.weights, 0)
     with pytest.raises(RunError, match="sampler's log-probs are off"):
         device_check.check_sampler(policy.model, policy.weights, decoder)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "devices", "sharded", "remat"),
+    [(80, 1, False, False), (40, 1, False, True), (40, 4, False, True), (24, 4, True, True)],
+)
+def test_activations_are_kept_only_where_each_device_has_room(
+    gigabytes, devices, sharded, remat, monkeypatch
+):
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    config = read_config(SHAPE | sizes | {"model_type": "qwen3"})
+    config = replace(config, dtype="bfloat16", lora_rank=32)
+    monkeypatch.setattr(Placement, "on_cpu", False)
+    monkeypatch.setattr(Placement, "memory", gigabytes * devices * 10**9)
+    settings = ModelSettings(micro_batch_tokens=2048, max_sequence_length=8192)
+    assert needs_remat(config, settings, 65_536, Placement((None,) * devices, sharded)) == remat
