@@ -16,6 +16,7 @@ import numpy as np
 from workload import MODEL, W, chat_format
 
 from mtrl_jax.envs.mixture import Mixture
+from mtrl_jax.model import runtime
 from mtrl_jax.model.hub import find_model
 from mtrl_jax.model.huggingface import load_config
 from mtrl_jax.model.placement import Placement
@@ -60,6 +61,7 @@ def play(work, chat, config):
     responder = ModelResponder(chat, sampler, WINDOW)
     with (
         closing(sampler),
+        runtime.frozen_heap(),  # as on an accelerator
         Collector(recipe, Mixture.of_prompts(recipe), responder, agent, sampler) as collector,
     ):
         started = time.perf_counter()

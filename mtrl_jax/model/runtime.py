@@ -1,9 +1,12 @@
 """Settings of the process that a job needs. A user's own cache and memory settings win."""
 
 import ctypes
+import gc
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -31,6 +34,20 @@ def prepare() -> None:
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Keeps the garbage collector off all that exists now, such as the libraries' own objects.
+
+    Going through them takes about 0.3 s, which a fast device would wait for in most steps.
+    """
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def on_cpu() -> bool:

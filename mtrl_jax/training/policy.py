@@ -1,7 +1,7 @@
 """A model with its weights: what is scored, sampled from, trained and saved."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -13,6 +13,7 @@ from mtrl_jax.algorithms.batch import Batch
 from mtrl_jax.chat.messages import clean_messages, clean_tools
 from mtrl_jax.errors import UserError
 from mtrl_jax.io.files import unused_folder
+from mtrl_jax.model import runtime
 from mtrl_jax.model.loading import Model
 from mtrl_jax.model.saving import save_policy
 from mtrl_jax.model.transformer import Weights, split_trainable
@@ -119,7 +120,8 @@ class Policy:
             if device_check.is_needed():
                 device_check.check_sampler(model, self.weights, sampler.decoders[0])
                 sampler.publish(self.weights, self.version)  # which empties the cache
-            yield ModelResponder(model.chat, sampler, model.window)
+            with nullcontext() if model.placement.on_cpu else runtime.frozen_heap():
+                yield ModelResponder(model.chat, sampler, model.window)
 
     def _score_each(self, sequences: Scored, with_entropy: bool) -> list[np.ndarray]:
         samples = [self._samples(own, number) for number, own in enumerate(sequences)]
