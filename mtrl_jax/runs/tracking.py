@@ -182,8 +182,10 @@ class Tracker:
             if users is None:
                 os.environ.pop("MLFLOW_TRACKING_URI", None)
             trace_id = _export(episode, step, kind, self._experiment_id, str(self.run_id))
-        # The exporter swallows its errors.
-        self._client.get_trace(trace_id, display=False)
+        try:
+            self._client.get_trace(trace_id, display=False)
+        except Exception as error:  # the exporter swallows its own
+            raise OSError("Its store kept no trace, and may be locked or full") from error
 
 
 def _metric_name(name: str) -> str:

@@ -251,3 +251,25 @@ def test_a_second_interrupt_waits_for_the_last_save(quick, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         train("tiny", "run", on_step=interrupt, **quick | QUIET | {"save_every": 10})
     assert Checkpoints(Path("run")).steps() == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_locked_mlflow_store_is_one_line_with_the_cause():
+    code = """
+import pathlib, sqlite3, time
+from mtrl_jax.records import Episode, Task
+from mtrl_jax.runs.tracking import Tracker
+tracker = Tracker(pathlib.Path("run").absolute(), "mtrl")
+tracker.log_metrics(0, {"a": 1})
+while sum(tracker._unsent.values()):
+    time.sleep(0.05)
+(other := sqlite3.connect("locked.db")).execute("begin immediate")
+tracker.log_episodes(1, "train", [Episode(Task("?"))])
+print(tracker.close("FAILED"))
+"""
+    store = {"MLFLOW_TRACKING_URI": f"sqlite:///{Path('locked.db').absolute()}?timeout=0.05"}
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(
+        command, env=os.environ | store, capture_output=True, text=True, timeout=200
+    )
+    assert "may be locked" in done.stdout and "Traceback" not in done.stderr
