@@ -265,7 +265,10 @@ while sum(tracker._unsent.values()):
     time.sleep(0.05)
 (other := sqlite3.connect("locked.db")).execute("begin immediate")
 tracker.log_episodes(1, "train", [Episode(Task("?"))])
-print(tracker.close("FAILED"))
+while not tracker._cause:
+    time.sleep(0.05)
+other.close()
+print(tracker.close())
 """
     store = {"MLFLOW_TRACKING_URI": f"sqlite:///{Path('locked.db').absolute()}?timeout=0.05"}
     command = [sys.executable, "-c", code]
